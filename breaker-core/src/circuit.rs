@@ -1,0 +1,432 @@
+//! One Closed / Open / HalfOpen machine.
+//!
+//! HalfOpen is not stored: it is Open past its deadline. The kernel's hook and the agent therefore
+//! agree on it with no message between them.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use crate::{
+    Fault, Liveness, Observation, Outcome, Policy, Time,
+    liveness::{Memory, in_a_row},
+};
+
+/// A slot whose trial never reports is freed this long after the trial must have timed out.
+pub(crate) const SLOT_GRACE: Duration = Duration::from_secs(1);
+/// Backed-off waits are shortened by up to this share, so that a fleet does not retry in step.
+const JITTER: f64 = 0.1;
+/// Outcomes kept for explaining a circuit.
+const HISTORY: usize = 8;
+
+/// Ordered from healthy to stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum State {
+    Closed,
+    HalfOpen,
+    Open,
+}
+
+/// What an attempt carries from its admission to its outcome.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stamp {
+    /// Rises on each opening and closing. An outcome with an old one is ignored.
+    pub generation: u32,
+    /// For a trial, when it was admitted.
+    pub trial: Option<Time>,
+}
+
+/// The result of one active check.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Probe {
+    Passed,
+    Failed(Fault),
+    /// It could not even connect.
+    Unreachable(Fault),
+}
+
+/// A circuit as an operator sees it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Report {
+    pub state: State,
+    pub reason: Arc<str>,
+    /// When it last closed, or first opened after that.
+    pub since: Time,
+    /// When a trial is next due. `None` when Closed, or forced Open with no end.
+    pub retry_at: Option<Time>,
+    pub forced: bool,
+    /// It has tripped, and nothing since speaks for a recovery: no first trial runs, and none passed.
+    pub down: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sample {
+    pub at: Time,
+    pub what: String,
+}
+
+#[derive(Debug)]
+pub struct Circuit {
+    policy: Arc<Policy>,
+    phase: Phase,
+    generation: u32,
+    since: Time,
+    reason: Arc<str>,
+    probes: Probes,
+    /// The running total of successes that has been taken into account.
+    successes: u64,
+    history: VecDeque<Sample>,
+    jitter: fastrand::Rng,
+}
+
+#[derive(Debug)]
+enum Phase {
+    Closed(Memory),
+    Tripped(Trip),
+    Forced { state: State, until: Time },
+}
+
+#[derive(Debug)]
+struct Trip {
+    opened: Time,
+    until: Time,
+    /// `/health` often answers while real requests fail, so probes cannot close such a trip.
+    by_status: bool,
+    failed_trials: u32,
+    passed_trials: u32,
+    /// When the running trial was admitted.
+    slot: Option<Time>,
+}
+
+#[derive(Debug, Default)]
+struct Probes {
+    failures: u32,
+    passes_since_opening: u32,
+    ever_passed: bool,
+    /// While the latest has failed, when the next is due.
+    failing: Option<Time>,
+    unreachable: bool,
+}
+
+impl Circuit {
+    pub fn new(policy: Arc<Policy>, seed: u64, now: Time) -> Self {
+        Self {
+            phase: Phase::Closed(Memory::new(policy.liveness)),
+            policy,
+            generation: 0,
+            since: now,
+            reason: Arc::default(),
+            probes: Probes::default(),
+            successes: 0,
+            history: VecDeque::new(),
+            jitter: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    pub fn policy(&self) -> &Arc<Policy> {
+        &self.policy
+    }
+
+    /// The state and its deadline stay, unless the new rule never opens a circuit.
+    pub fn set_policy(&mut self, policy: Arc<Policy>, now: Time) {
+        let new_rule = policy.liveness != self.policy.liveness;
+        self.policy = policy;
+        match &mut self.phase {
+            Phase::Closed(memory) if new_rule => *memory = Memory::new(self.policy.liveness),
+            Phase::Tripped(_) if self.policy.liveness == Liveness::Ignore => {
+                self.close("liveness is now \"ignore\"", now);
+            }
+            _ => {}
+        }
+    }
+
+    pub fn generation(&self) -> u32 {
+        self.generation
+    }
+
+    pub fn state(&self, now: Time) -> State {
+        match self.open_until() {
+            None => State::Closed,
+            Some(until) if now < until => State::Open,
+            Some(_) => State::HalfOpen,
+        }
+    }
+
+    /// `None` while Closed.
+    pub(crate) fn open_until(&self) -> Option<Time> {
+        match &self.phase {
+            Phase::Closed(_) | Phase::Forced { state: State::Closed, .. } => None,
+            Phase::Tripped(trip) if self.probes.failing.is_none() => Some(trip.until),
+            // A forced state ends in Closed, never in a trial.
+            Phase::Tripped(_) | Phase::Forced { .. } => Some(Time::NEVER),
+        }
+    }
+
+    /// When it last opened, while it has not closed since.
+    pub(crate) fn opened_at(&self) -> Option<Time> {
+        if let Phase::Tripped(trip) = &self.phase { Some(trip.opened) } else { None }
+    }
+
+    pub(crate) fn since(&self) -> Time {
+        self.since
+    }
+
+    pub(crate) fn forced(&self) -> Option<State> {
+        if let Phase::Forced { state, .. } = self.phase { Some(state) } else { None }
+    }
+
+    pub(crate) fn probes_fail(&self) -> bool {
+        self.probes.failing.is_some()
+    }
+
+    pub(crate) fn probes_cannot_connect(&self) -> bool {
+        self.probes_fail() && self.probes.unreachable
+    }
+
+    pub fn report(&self, now: Time) -> Report {
+        let (retry_at, down) = match &self.phase {
+            Phase::Closed(_) | Phase::Forced { state: State::Closed, .. } => (None, false),
+            Phase::Forced { until, .. } => ((*until != Time::NEVER).then_some(*until), true),
+            Phase::Tripped(trip) => (
+                Some(trip.until.max(self.probes.failing.unwrap_or_default())),
+                trip.passed_trials == 0 && (trip.failed_trials > 0 || trip.slot.is_none()),
+            ),
+        };
+        Report {
+            state: self.state(now),
+            reason: self.reason.clone(),
+            since: self.since,
+            retry_at,
+            forced: self.forced().is_some(),
+            down,
+        }
+    }
+
+    /// The last few outcomes, oldest first.
+    pub fn history(&self) -> impl Iterator<Item = &Sample> {
+        self.history.iter()
+    }
+
+    /// When time alone next changes it.
+    pub fn deadline(&self, now: Time) -> Option<Time> {
+        let deadline = match &self.phase {
+            Phase::Closed(_) => return None,
+            Phase::Forced { until, .. } => return (*until != Time::NEVER).then_some(*until),
+            Phase::Tripped(trip) => trip.slot.map_or(trip.until, |slot| slot + self.slot_ttl()),
+        };
+        (deadline > now).then_some(deadline)
+    }
+
+    /// Ends a forced state whose time is up.
+    pub fn on_deadline(&mut self, now: Time) {
+        if matches!(self.phase, Phase::Forced { until, .. } if now >= until) {
+            self.close("the forced state ran out", now);
+        }
+    }
+
+    /// A request may spend `connect_timeout` on TCP and again on TLS before `timeout` begins.
+    fn slot_ttl(&self) -> Duration {
+        self.policy.connect_timeout * 2 + self.policy.timeout + SLOT_GRACE
+    }
+
+    pub fn awaits_trial(&self, now: Time) -> bool {
+        self.state(now) == State::HalfOpen
+            && matches!(&self.phase, Phase::Tripped(trip)
+                if trip.slot.is_none_or(|slot| now >= slot + self.slot_ttl()))
+    }
+
+    /// Lets an attempt by, or not. In HalfOpen that takes the trial slot.
+    pub fn admit(&mut self, now: Time) -> Option<Stamp> {
+        let generation = self.generation;
+        if self.state(now) == State::Closed {
+            return Some(Stamp { generation, trial: None });
+        }
+        let free = self.awaits_trial(now);
+        match &mut self.phase {
+            Phase::Tripped(trip) if free => {
+                trip.slot = Some(now);
+                Some(Stamp { generation, trial: Some(now) })
+            }
+            _ => None,
+        }
+    }
+
+    /// Takes in the successes that were only counted, given their running total.
+    pub fn on_successes(&mut self, total: u64, now: Time) {
+        let new = total.saturating_sub(self.successes);
+        if new == 0 {
+            return;
+        }
+        self.successes = total;
+        if let Phase::Closed(memory) = &mut self.phase {
+            memory.on_successes(new, &self.policy, now);
+        }
+        self.remember(if new == 1 { "success".into() } else { format!("{new} successes") }, now);
+    }
+
+    /// Whether an outcome with this stamp would be heeded.
+    pub(crate) fn heeds(&self, stamp: Stamp) -> bool {
+        stamp.generation == self.generation
+            && match self.phase {
+                Phase::Closed(_) => true,
+                Phase::Tripped(_) => stamp.trial.is_some(),
+                Phase::Forced { .. } => false,
+            }
+    }
+
+    pub fn on_outcome(&mut self, stamp: Stamp, observation: &Observation, now: Time) {
+        if !self.heeds(stamp) {
+            return;
+        }
+        let outcome = self.policy.break_on.judge(observation);
+        if stamp.trial.is_some() {
+            self.remember(format!("trial: {observation}"), now);
+        } else if outcome != Outcome::Void {
+            self.remember(observation.to_string(), now);
+        }
+        match (&mut self.phase, outcome, observation) {
+            (_, Outcome::Failure, Observation::Fault(fault)) => self.on_failure(fault, now),
+            (Phase::Closed(memory), Outcome::Success, _) => {
+                memory.on_successes(1, &self.policy, now)
+            }
+            (Phase::Tripped(trip), ..) => {
+                // A trial that outlived its slot still counts, but the slot is its successor's.
+                trip.slot = trip.slot.filter(|&slot| Some(slot) != stamp.trial);
+                trip.passed_trials += u32::from(outcome != Outcome::Void);
+                if trip.passed_trials >= self.policy.success_threshold {
+                    let reason = format!("{} passed", in_a_row(trip.passed_trials, "trial"));
+                    self.close(&reason, now);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn on_failure(&mut self, fault: &Fault, now: Time) {
+        let requested = self.policy.break_on.requested_wait(fault);
+        let reason = match (&mut self.phase, requested) {
+            (Phase::Closed(Memory::Ignore), _) => None,
+            (_, Some(wait)) => Some(format!("{fault} asked for a pause of {wait:.0?}")),
+            (Phase::Closed(memory), None) => {
+                memory.on_failure(&self.policy, now).map(|why| format!("{why}, last: {fault}"))
+            }
+            (_, None) => Some(format!("the trial failed: {fault}")),
+        };
+        if let Some(reason) = reason {
+            self.open(&reason, fault.status().is_some(), requested, now);
+        }
+    }
+
+    /// Takes in a probe's result, and says whether the probe looks like a mistake in the config.
+    pub fn on_probe(&mut self, probe: &Probe, next_due: Time, now: Time) -> bool {
+        let (Probe::Failed(fault) | Probe::Unreachable(fault)) = probe else {
+            self.on_probe_passed(now);
+            return false;
+        };
+        // A registry answers 401 to everyone without a token. That is no outage.
+        if !self.probes.ever_passed && matches!(fault.status(), Some(400..500)) {
+            self.probes = Probes::default();
+            return true;
+        }
+        self.remember(format!("probe: {fault}"), now);
+        self.probes.failures = self.probes.failures.saturating_add(1);
+        self.probes.passes_since_opening = 0;
+        self.probes.unreachable = matches!(probe, Probe::Unreachable(_));
+        let opens = match self.phase {
+            Phase::Closed(Memory::Ignore) | Phase::Forced { .. } => None,
+            Phase::Closed(_) => {
+                (self.probes.failures >= self.policy.failure_threshold).then_some(false)
+            }
+            Phase::Tripped(ref trip) => {
+                (self.state(now) == State::HalfOpen).then_some(trip.by_status)
+            }
+        };
+        if let Some(by_status) = opens {
+            let reason =
+                format!("{}, last: {fault}", in_a_row(self.probes.failures, "failed probe"));
+            self.open(&reason, by_status, None, now);
+        }
+        self.probes.failing = Some(next_due);
+        false
+    }
+
+    fn on_probe_passed(&mut self, now: Time) {
+        let passes = self.probes.passes_since_opening.saturating_add(1);
+        if self.probes.failures > 0 {
+            self.remember("probe: success".into(), now);
+        }
+        self.probes =
+            Probes { passes_since_opening: passes, ever_passed: true, ..Probes::default() };
+        if passes >= self.policy.success_threshold
+            && matches!(&self.phase, Phase::Tripped(trip) if !trip.by_status)
+        {
+            self.close(&format!("{} passed", in_a_row(passes, "probe")), now);
+        }
+    }
+
+    /// For an endpoint whose probe was taken out of the config.
+    pub(crate) fn forget_probes(&mut self) {
+        self.probes = Probes::default();
+    }
+
+    /// Opens a Closed circuit on evidence from elsewhere.
+    pub(crate) fn trip(&mut self, reason: &str, now: Time) {
+        if matches!(&self.phase, Phase::Closed(memory) if !matches!(memory, Memory::Ignore)) {
+            self.open(reason, false, None, now);
+        }
+    }
+
+    /// Closes a tripped circuit on evidence from elsewhere.
+    pub(crate) fn recover(&mut self, reason: &str, now: Time) {
+        if matches!(self.phase, Phase::Tripped(_)) {
+            self.close(reason, now);
+        }
+    }
+
+    /// Holds `state`, Open or Closed, against traffic and probes.
+    pub fn force(&mut self, state: State, until: Time, now: Time) {
+        let reason = if state == State::Closed { "forced closed" } else { "forced open" };
+        self.enter(Phase::Forced { state, until }, &format!("{reason} by an operator"), now);
+    }
+
+    /// Back to automatic and Closed.
+    pub fn reset(&mut self, now: Time) {
+        self.close("reset by an operator", now);
+    }
+
+    fn open(&mut self, reason: &str, by_status: bool, wait: Option<Duration>, now: Time) {
+        let (failed_trials, since) = match &self.phase {
+            Phase::Tripped(trip) => (trip.failed_trials.saturating_add(1), self.since),
+            _ => (0, now),
+        };
+        let until = now + wait.unwrap_or_else(|| self.backoff(failed_trials));
+        let trip =
+            Trip { opened: now, until, by_status, failed_trials, passed_trials: 0, slot: None };
+        self.enter(Phase::Tripped(trip), reason, now);
+        self.since = since;
+        self.probes.passes_since_opening = 0;
+    }
+
+    fn backoff(&mut self, failed_trials: u32) -> Duration {
+        let (first, most) = (self.policy.reset_timeout, self.policy.max_reset_timeout);
+        let wait = first.saturating_mul(1 << failed_trials.min(31)).min(most);
+        wait.mul_f64(1.0 - JITTER * self.jitter.f64()).max(first)
+    }
+
+    fn close(&mut self, reason: &str, now: Time) {
+        self.enter(Phase::Closed(Memory::new(self.policy.liveness)), reason, now);
+        self.probes = Probes { ever_passed: self.probes.ever_passed, ..Probes::default() };
+    }
+
+    fn enter(&mut self, phase: Phase, reason: &str, now: Time) {
+        self.phase = phase;
+        self.generation = self.generation.wrapping_add(1);
+        self.since = now;
+        self.reason = reason.into();
+    }
+
+    fn remember(&mut self, what: String, now: Time) {
+        if self.history.len() == HISTORY {
+            self.history.pop_front();
+        }
+        self.history.push_back(Sample { at: now, what });
+    }
+}

@@ -1,0 +1,51 @@
+//! The rules that decide when a Closed circuit opens. Recovery is the circuit's own business.
+
+mod leaky;
+mod rate;
+
+use crate::{Liveness, Policy, Time};
+
+/// What a rule remembers of the time since the circuit closed.
+#[derive(Debug)]
+pub enum Memory {
+    Naive { streak: u32 },
+    Leaky(leaky::Bucket),
+    Rate(rate::Window),
+    Ignore,
+}
+
+impl Memory {
+    pub fn new(rule: Liveness) -> Self {
+        match rule {
+            Liveness::Naive => Self::Naive { streak: 0 },
+            Liveness::Leaky => Self::Leaky(leaky::Bucket::default()),
+            Liveness::Rate => Self::Rate(rate::Window::default()),
+            Liveness::Ignore => Self::Ignore,
+        }
+    }
+
+    pub fn on_successes(&mut self, count: u64, policy: &Policy, now: Time) {
+        match self {
+            Self::Naive { streak } => *streak = 0,
+            Self::Rate(window) => window.add(count, 0, &policy.rate, now),
+            Self::Leaky(_) | Self::Ignore => {}
+        }
+    }
+
+    /// Gives the reason if this failure opens the circuit.
+    pub fn on_failure(&mut self, policy: &Policy, now: Time) -> Option<String> {
+        match self {
+            Self::Naive { streak } => {
+                *streak += 1;
+                (*streak >= policy.failure_threshold).then(|| in_a_row(*streak, "failure"))
+            }
+            Self::Leaky(bucket) => bucket.on_failure(&policy.leaky, now),
+            Self::Rate(window) => window.on_failure(&policy.rate, now),
+            Self::Ignore => None,
+        }
+    }
+}
+
+pub fn in_a_row(count: u32, what: &str) -> String {
+    if count == 1 { format!("1 {what}") } else { format!("{count} {what}s in a row") }
+}

@@ -1,0 +1,42 @@
+//! The share of failures in a sliding window.
+//!
+//! The window is a few slices of time rather than a list of calls, so its size does not depend on
+//! the traffic.
+
+use std::collections::VecDeque;
+
+use crate::{Rate, Time};
+
+const SLICES: u32 = 10;
+
+#[derive(Debug, Default)]
+pub struct Window(VecDeque<Slice>);
+
+#[derive(Debug)]
+struct Slice {
+    start: Time,
+    successes: u64,
+    failures: u64,
+}
+
+impl Window {
+    pub fn add(&mut self, successes: u64, failures: u64, settings: &Rate, now: Time) {
+        self.0.retain(|slice| now.since(slice.start) < settings.window);
+        match self.0.back_mut() {
+            Some(slice) if now.since(slice.start) < settings.window / SLICES => {
+                slice.successes += successes;
+                slice.failures += failures;
+            }
+            _ => self.0.push_back(Slice { start: now, successes, failures }),
+        }
+    }
+
+    pub fn on_failure(&mut self, settings: &Rate, now: Time) -> Option<String> {
+        self.add(0, 1, settings, now);
+        let failures: u64 = self.0.iter().map(|slice| slice.failures).sum();
+        let calls = failures + self.0.iter().map(|slice| slice.successes).sum::<u64>();
+        let tripped = calls >= settings.min_calls.into()
+            && failures as f64 * 100.0 >= settings.failure_percent * calls as f64;
+        tripped.then(|| format!("{failures} of {calls} calls failed within {:?}", settings.window))
+    }
+}

@@ -1,0 +1,125 @@
+//! The one classifier, from what happened to what it means for a circuit.
+
+use std::{borrow::Cow, fmt, time::Duration};
+
+/// An upstream's `Retry-After` is honoured up to here, so one bad header cannot cost a day.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
+
+/// What an attempt came to, before any policy is applied.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Observation {
+    Success,
+    Fault(Fault),
+    /// It says nothing about the upstream: cancelled early, a local error, our own refusal.
+    Void,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Fault {
+    /// A network error that came quickly, such as a reset.
+    Network(Cow<'static, str>),
+    /// A network error that kept the caller waiting.
+    Timeout(Cow<'static, str>),
+    Status {
+        code: u16,
+        retry_after: Option<Duration>,
+    },
+    Grpc(u16),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Success,
+    Failure,
+    /// An error that is not in `break_on`, but shows that somebody is there.
+    Alive,
+    Void,
+}
+
+/// The faults that count as failures.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct BreakOn {
+    pub network_error: bool,
+    pub timeout: bool,
+    pub http_4xx: bool,
+    pub http_429: bool,
+    pub http_5xx: bool,
+}
+
+impl BreakOn {
+    pub fn judge(self, observation: &Observation) -> Outcome {
+        match observation {
+            Observation::Success => Outcome::Success,
+            Observation::Fault(fault) if self.counts(fault) => Outcome::Failure,
+            // Silence is no sign of life, even where it is not held against the upstream.
+            Observation::Void | Observation::Fault(Fault::Timeout(_)) => Outcome::Void,
+            Observation::Fault(_) => Outcome::Alive,
+        }
+    }
+
+    pub fn counts(self, fault: &Fault) -> bool {
+        match fault.status() {
+            None => self.network_error || (self.timeout && matches!(fault, Fault::Timeout(_))),
+            Some(429) => self.http_429 || self.http_4xx,
+            Some(400..500) => self.http_4xx,
+            Some(_) => self.http_5xx,
+        }
+    }
+
+    /// How long the upstream asked to be left alone, if this policy listens.
+    pub(crate) fn requested_wait(self, fault: &Fault) -> Option<Duration> {
+        match *fault {
+            Fault::Status { code: 429, retry_after: Some(wait) }
+                if self.http_429 && !wait.is_zero() =>
+            {
+                Some(wait.min(MAX_RETRY_AFTER))
+            }
+            _ => None,
+        }
+    }
+
+    pub(crate) fn common_with(self, other: Self) -> Self {
+        Self {
+            network_error: self.network_error && other.network_error,
+            timeout: (self.timeout || self.network_error) && (other.timeout || other.network_error),
+            http_4xx: self.http_4xx && other.http_4xx,
+            http_429: self.http_429 && other.http_429,
+            http_5xx: self.http_5xx && other.http_5xx,
+        }
+    }
+}
+
+impl Fault {
+    /// The HTTP status that it is, or stands for. `None` for a network error.
+    pub fn status(&self) -> Option<u16> {
+        match *self {
+            Self::Network(_) | Self::Timeout(_) => None,
+            Self::Status { code, .. } => Some(code),
+            // UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE and DATA_LOSS are the server's.
+            Self::Grpc(2 | 4 | 13 | 14 | 15) => Some(500),
+            // RESOURCE_EXHAUSTED.
+            Self::Grpc(8) => Some(429),
+            Self::Grpc(_) => Some(400),
+        }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Network(what) | Self::Timeout(what) => f.write_str(what),
+            Self::Status { code, .. } => write!(f, "HTTP {code}"),
+            Self::Grpc(code) => write!(f, "gRPC status {code}"),
+        }
+    }
+}
+
+impl fmt::Display for Observation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Success => f.write_str("success"),
+            Self::Fault(fault) => fault.fmt(f),
+            Self::Void => f.write_str("cancelled"),
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The settings of one circuit.
+
+use std::time::Duration;
+
+use crate::BreakOn;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Policy {
+    /// If false, the circuit runs as usual but stops nothing.
+    pub enabled: bool,
+    pub liveness: Liveness,
+    pub failure_threshold: u32,
+    pub success_threshold: u32,
+    pub reset_timeout: Duration,
+    pub max_reset_timeout: Duration,
+    pub break_on: BreakOn,
+    pub connect_timeout: Duration,
+    pub timeout: Duration,
+    pub max_retry_after: Option<Duration>,
+    pub refuse: Refuse,
+    pub leaky: Leaky,
+    pub rate: Rate,
+}
+
+/// When Closed becomes Open. Ordered from strict to lenient.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Liveness {
+    Naive,
+    Leaky,
+    Rate,
+    Ignore,
+}
+
+/// What the kernel refuses. Ordered from strict to lenient.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Refuse {
+    /// An address whose own circuit is Open, or whose endpoints all are.
+    Open,
+    /// `Unreachable` for public addresses, which CDNs share, and `Open` for the rest.
+    Auto,
+    /// Only an address whose own circuit is Open.
+    Unreachable,
+    Never,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Leaky {
+    /// Failures drained per second.
+    pub rate: f64,
+    pub capacity: f64,
+    pub threshold: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rate {
+    pub failure_percent: f64,
+    pub window: Duration,
+    pub min_calls: u32,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            enabled: false,
+            liveness: Liveness::Naive,
+            failure_threshold: 5,
+            success_threshold: 1,
+            reset_timeout: Duration::from_secs(30),
+            max_reset_timeout: Duration::from_secs(30),
+            break_on: BreakOn { network_error: true, http_5xx: true, ..BreakOn::default() },
+            connect_timeout: Duration::from_secs(2),
+            timeout: Duration::from_secs(30),
+            max_retry_after: None,
+            refuse: Refuse::Auto,
+            leaky: Leaky { rate: 1.0, capacity: 60.0, threshold: 10.0 },
+            rate: Rate { failure_percent: 50.0, window: Duration::from_secs(10), min_calls: 20 },
+        }
+    }
+}
+
+impl Policy {
+    /// Key by key, the value that stops less: for an address that two endpoints share.
+    pub fn most_lenient(&self, other: &Self) -> Self {
+        Self {
+            enabled: self.enabled && other.enabled,
+            liveness: self.liveness.max(other.liveness),
+            failure_threshold: self.failure_threshold.max(other.failure_threshold),
+            success_threshold: self.success_threshold.min(other.success_threshold),
+            reset_timeout: self.reset_timeout.min(other.reset_timeout),
+            max_reset_timeout: self.max_reset_timeout.min(other.max_reset_timeout),
+            break_on: self.break_on.common_with(other.break_on),
+            connect_timeout: self.connect_timeout.max(other.connect_timeout),
+            timeout: self.timeout.max(other.timeout),
+            max_retry_after: self.max_retry_after,
+            refuse: self.refuse.max(other.refuse),
+            leaky: Leaky {
+                rate: self.leaky.rate.max(other.leaky.rate),
+                capacity: self.leaky.capacity.max(other.leaky.capacity),
+                threshold: self.leaky.threshold.max(other.leaky.threshold),
+            },
+            rate: Rate {
+                failure_percent: self.rate.failure_percent.max(other.rate.failure_percent),
+                window: self.rate.window.min(other.rate.window),
+                min_calls: self.rate.min_calls.max(other.rate.min_calls),
+            },
+        }
+    }
+
+    /// How long a client must have waited before its giving up counts against the address. Clients
+    /// that race addresses (Happy Eyeballs) drop the losers within about 300 ms.
+    pub fn patience(&self) -> Duration {
+        self.connect_timeout.min(Duration::from_millis(500))
+    }
+}

@@ -1,0 +1,8 @@
+//! The rules, on a virtual clock. Nothing here sleeps.
+
+mod addresses;
+mod circuit;
+mod pods;
+mod pools;
+mod properties;
+mod rig;

@@ -1,0 +1,67 @@
+//! Which endpoints take requests.
+
+use breaker_core::*;
+
+use crate::rig::*;
+
+/// A and B, with C as their fallback.
+fn pool(policy: Policy, min_pool_size: usize) -> Rig {
+    let mut layout = layout(&[policy.clone(), policy.clone(), policy]);
+    layout.upstreams[0].min_pool_size = min_pool_size;
+    layout.upstreams[0].endpoints[2].fallback = true;
+    Rig::new(layout)
+}
+
+fn trip(rig: &mut Rig, id: EndpointId) {
+    for _ in 0..3 {
+        let stamp = rig.with(|breaker, now| breaker.admit(id, now)).unwrap();
+        rig.finish((id, stamp), &status(500));
+    }
+}
+
+fn turns(rig: &Rig) -> Vec<EndpointId> {
+    (0..4)
+        .filter_map(|turn| rig.rotation.order(turn).next())
+        .map(|member| EndpointId(member.index as u32))
+        .collect()
+}
+
+#[test]
+fn the_fallback_joins_while_too_few_are_closed() {
+    let mut rig = pool(policy(), 2);
+    assert_eq!(turns(&rig), [A, B, A, B]);
+    trip(&mut rig, B);
+    assert_eq!(turns(&rig), [A, C, A, C]);
+    rig.wait(2.0);
+    assert_eq!(turns(&rig), [A, B, C, A]);
+    let trial = rig.with(|breaker, now| breaker.admit(B, now)).unwrap();
+    assert_eq!(turns(&rig), [A, C, A, C]);
+    rig.finish((B, trial), &OK);
+    assert_eq!(turns(&rig), [A, B, A, B]);
+}
+
+#[test]
+fn a_request_tries_the_rest_of_the_pool_before_the_fallback() {
+    let rig = pool(policy(), 1);
+    assert_eq!(rig.rotation.order(1).map(|member| member.index).collect::<Vec<_>>(), [1, 0, 2]);
+}
+
+#[test]
+fn with_all_open_retry_after_is_the_soonest_trial_rounded_up() {
+    let mut rig = pool(Policy { reset_timeout: secs(10.0), ..policy() }, 1);
+    trip(&mut rig, B);
+    rig.wait(2.5);
+    [A, C].into_iter().for_each(|id| trip(&mut rig, id));
+    let blocked = rig.rotation.blocked.clone().unwrap();
+    assert_eq!((turns(&rig), blocked.index, blocked.retry_after(rig.now)), (vec![], 1, 8));
+    assert_eq!(blocked.retry_after(rig.now + secs(60.0)), 1);
+}
+
+#[test]
+fn with_enforcement_off_nothing_is_skipped() {
+    let mut rig = pool(Policy { enabled: false, ..policy() }, 2);
+    trip(&mut rig, B);
+    assert_eq!((turns(&rig), rig.rotation.blocked.is_some()), (vec![A, B, A, B], false));
+    [A, C].into_iter().for_each(|id| trip(&mut rig, id));
+    assert_eq!((turns(&rig), rig.rotation.blocked.is_some()), (vec![A, B, A, B], true));
+}
