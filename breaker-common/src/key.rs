@@ -1,0 +1,99 @@
+//! The key of the kernel's maps.
+
+use core::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use bytemuck::{Pod, Zeroable};
+
+/// The scope of a circuit that is not one pod's.
+pub const EVERYONE: u64 = 0;
+
+/// The third word of an IPv4-mapped address.
+const MAPPED: u32 = 0xffff_u32.to_be();
+
+/// Scope, address and port. IPv4 is held as IPv4-mapped IPv6, so both families share one path.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Key {
+    /// [`EVERYONE`], or the id of a pod's cgroup.
+    pub scope: u64,
+    /// In network byte order.
+    ip: [u32; 4],
+    /// In host byte order, and wide so that the key has no padding.
+    port: u64,
+}
+
+impl Key {
+    pub fn new(scope: u64, address: SocketAddr) -> Self {
+        let ip = match address.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        Self::from_wire6(bytemuck::cast(ip.octets()), address.port().to_be()).in_scope(scope)
+    }
+
+    /// From an address and port in network byte order, as packets and `sockaddr` hold them.
+    #[inline(always)]
+    pub fn from_wire4(ip: u32, port: u16) -> Self {
+        Self::from_wire6([0, 0, MAPPED, ip], port)
+    }
+
+    /// Like [`Key::from_wire4`]. `0.0.0.0` and `::` become loopback, as the kernel will make them.
+    #[inline(always)]
+    pub fn from_wire6(mut ip: [u32; 4], port: u16) -> Self {
+        if ip[0] | ip[1] | ip[3] == 0 {
+            if ip[2] == MAPPED {
+                ip[3] = 0x7f00_0001_u32.to_be();
+            } else if ip[2] == 0 {
+                ip[3] = 1_u32.to_be();
+            }
+        }
+        Self { scope: EVERYONE, ip, port: u16::from_be(port).into() }
+    }
+
+    #[inline(always)]
+    pub fn in_scope(&self, scope: u64) -> Self {
+        Self { scope, ..*self }
+    }
+
+    #[inline(always)]
+    pub fn is_loopback(&self) -> bool {
+        let last = u32::from_be(self.ip[3]);
+        self.ip[0] | self.ip[1] == 0
+            && ((self.ip[2] == MAPPED && last >> 24 == 127) || (self.ip[2] == 0 && last == 1))
+    }
+
+    #[inline(always)]
+    pub fn port(&self) -> u16 {
+        self.port as u16
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        let ip = Ipv6Addr::from(bytemuck::cast::<_, [u8; 16]>(self.ip));
+        SocketAddr::new(ip.to_canonical(), self.port())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key(address: &str) -> Key {
+        Key::new(EVERYONE, address.parse().unwrap())
+    }
+
+    #[test]
+    fn every_spelling_of_an_address_has_one_key() {
+        let wire = Key::from_wire4(u32::from_ne_bytes([192, 0, 2, 7]), 443_u16.to_be());
+        assert_eq!(key("192.0.2.7:443"), wire);
+        assert_eq!(key("[::ffff:192.0.2.7]:443"), wire);
+        assert_eq!(wire.address(), "192.0.2.7:443".parse().unwrap());
+        assert_eq!(key("0.0.0.0:80"), key("127.0.0.1:80"));
+        assert_eq!(key("[::]:80"), key("[::1]:80"));
+    }
+
+    #[test]
+    fn loopback_is_known_in_both_families() {
+        assert!(key("127.9.9.9:1").is_loopback() && key("[::1]:1").is_loopback());
+        assert!(!key("128.0.0.1:1").is_loopback() && !key("[2001:db8::1]:1").is_loopback());
+    }
+}

@@ -1,0 +1,197 @@
+//! The types that cross the kernel boundary, and the only byte-order conversions.
+//!
+//! Every time is nanoseconds of `CLOCK_MONOTONIC`, which both sides can read. The eBPF object is
+//! embedded in the agent that reads it, so these layouts are free to change between releases.
+#![no_std]
+
+mod key;
+
+use bytemuck::{Pod, Zeroable};
+pub use key::{EVERYONE, Key};
+
+/// Entries in the `RULES` and `COUNTERS` maps: addresses, plus one for each pod's own circuit.
+pub const MAX_RULES: usize = 32_768;
+/// Entries in the `CALLERS` map, which forgets the least recently refused first.
+pub const MAX_CALLERS: usize = 1_024;
+/// Pods that can be enrolled at once. Kubernetes' own default is 110 on a node.
+pub const MAX_PODS: usize = 4_096;
+/// Pairs of a pod and an address whose last success is remembered.
+pub const MAX_REACHED: usize = 16_384;
+
+/// Settings for all hooks. Only the agent writes them.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Control {
+    /// Past this time the hooks do nothing, so a frozen agent refuses nothing.
+    pub lease_until: u64,
+    /// The cookie of the agent's network namespace: the only one whose loopback is guarded.
+    pub netns: u64,
+    /// The id of the cgroup that holds the node's pods, or 0 if pods are not told apart.
+    pub pods_root: u64,
+    /// For how long a pod's own success beats the node's verdict.
+    pub recent: u64,
+    /// A handshake with an address that has no rule is reported only if it took this long.
+    pub slow: u64,
+    /// Not 0: addresses without a rule are observed too.
+    pub discover: u32,
+    /// Not 0: count what would be refused, and let it by.
+    pub paused: u32,
+}
+
+/// What the hooks note about themselves.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Vitals {
+    /// Events that did not fit into the ring buffer.
+    pub lost_events: u64,
+    /// Not 0 once a guarded process has dialled anything by TCP.
+    pub saw_connect: u64,
+}
+
+/// What to do about one [`Key`]. Only the agent writes it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Rule {
+    /// 0 while the circuit is Closed. Before this time it is Open, and after it HalfOpen.
+    pub open_until: u64,
+    /// Refuse until this time on behalf of the endpoints. No trial follows: that is the proxy's.
+    pub held_until: u64,
+    /// For how long a trial that never reports keeps the slot.
+    pub trial_ttl: u64,
+    pub generation: u32,
+    pub flags: u32,
+}
+
+impl Rule {
+    /// Refuse for real. Without it a refusal is only counted.
+    pub const ENFORCE: u32 = 1;
+    /// Never refuse, and do not count a refusal either.
+    pub const EXEMPT: u32 = 1 << 1;
+    /// An operator opened it, which beats a pod's own experience.
+    pub const FORCED: u32 = 1 << 2;
+
+    #[inline(always)]
+    pub fn has(&self, flag: u32) -> bool {
+        self.flags & flag != 0
+    }
+
+    #[inline(always)]
+    pub fn is_open(&self, now: u64) -> bool {
+        now < self.open_until || now < self.held_until
+    }
+
+    /// Open or HalfOpen.
+    #[inline(always)]
+    pub fn is_tripped(&self, now: u64) -> bool {
+        self.open_until != 0 || now < self.held_until
+    }
+}
+
+/// What happened under one [`Rule`]. The agent creates it, and after that only the hooks write it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Counters {
+    pub successes: u64,
+    pub last_success: u64,
+    /// The trial slot: when it was claimed, or 0.
+    pub trial_since: u64,
+    pub refused: u64,
+    pub would_refuse: u64,
+    pub would_refuse_wrongly: u64,
+    pub xdp_reset: u64,
+    pub xdp_would_reset: u64,
+}
+
+/// One `connect()`, kept in its socket's storage.
+///
+/// It holds the key that the client asked for, since a later hook (Cilium's) may rewrite the
+/// address that the socket really dials.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Attempt {
+    /// Its scope is the caller's pod, or [`EVERYONE`].
+    pub key: Key,
+    pub started: u64,
+    /// The socket's cookie, once the agent has been told that the handshake is pending.
+    pub id: u64,
+    /// The generation of everyone's circuit when it began.
+    pub shared_generation: u32,
+    /// The generation of the pod's own circuit when it began.
+    pub pod_generation: u32,
+    pub flags: u32,
+    /// The socket's `TCP_USER_TIMEOUT` before a release replaced it.
+    pub user_timeout: u32,
+}
+
+impl Attempt {
+    /// The agent's own socket: neither refused nor observed.
+    pub const OWN: u32 = 1;
+    /// Admitted, and not yet ended.
+    pub const LIVE: u32 = 1 << 1;
+    /// Its SYN went out.
+    pub const SENT: u32 = 1 << 2;
+    /// The address had a rule. Without one it is only being discovered.
+    pub const KNOWN: u32 = 1 << 3;
+    /// It holds the trial slot of everyone's circuit.
+    pub const SHARED_TRIAL: u32 = 1 << 4;
+    /// It holds the trial slot of its pod's circuit.
+    pub const POD_TRIAL: u32 = 1 << 5;
+    /// The agent wants to hear how it ends, even if it succeeds.
+    pub const REPORT: u32 = 1 << 6;
+    /// It would have been refused, had enforcement been on. Its outcome feeds no circuit.
+    pub const SHADOW: u32 = 1 << 7;
+    /// A hook cut it short because its address tripped.
+    pub const RELEASED: u32 = 1 << 8;
+
+    #[inline(always)]
+    pub fn has(&self, flag: u32) -> bool {
+        self.flags & flag != 0
+    }
+}
+
+/// One record of the ring buffer.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Event {
+    pub attempt: Attempt,
+    pub at: u64,
+    /// [`Counters::successes`] of the attempt's key, so that the agent knows what came between
+    /// two failures without being woken for it.
+    pub successes: u64,
+    pub last_success: u64,
+    /// The last success of any pod.
+    pub last_success_anywhere: u64,
+    pub kind: u64,
+}
+
+impl Event {
+    /// Still waiting: a trial has begun, or a SYN was sent again.
+    pub const PENDING: u64 = 0;
+    pub const ESTABLISHED: u64 = 1;
+    pub const RESET: u64 = 2;
+    pub const ICMP_ERROR: u64 = 3;
+    pub const TIMED_OUT: u64 = 4;
+    /// The client closed the socket.
+    pub const ABANDONED: u64 = 5;
+    /// It ended for a reason that says nothing about the peer.
+    pub const VOID: u64 = 6;
+    /// A process in a pod was refused this address for the first time.
+    pub const REFUSED: u64 = 7;
+}
+
+/// A process that was refused an address.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Caller {
+    pub key: Key,
+    /// As the host's PID namespace numbers it.
+    pub pid: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct CallerRecord {
+    pub refusals: u64,
+    pub last: u64,
+    pub command: [u8; 16],
+}

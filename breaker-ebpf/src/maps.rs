@@ -1,0 +1,162 @@
+//! The maps, behind safe accessors.
+
+use core::{
+    ffi::c_void,
+    intrinsics::{AtomicOrdering, atomic_cxchg, atomic_xadd},
+    ptr,
+};
+
+use aya_ebpf::{
+    bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_SK_STORAGE_GET_F_CREATE},
+    btf_maps::{Array, HashMap, LruHashMap, RingBuf, SkStorage},
+    helpers::{
+        bpf_get_current_comm, bpf_get_current_pid_tgid,
+        generated::{bpf_ktime_get_ns, bpf_sk_storage_get},
+    },
+    macros::btf_map,
+};
+use breaker_common::{
+    Attempt, Caller, CallerRecord, Control, Counters, EVERYONE, Event, Key, MAX_CALLERS, MAX_PODS,
+    MAX_REACHED, MAX_RULES, Rule, Vitals,
+};
+
+/// Besides saving memory, this makes an update replace the entry. A hook that is still reading the
+/// old one keeps a whole value, where a preallocated entry could be reused under it.
+const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
+
+#[btf_map]
+static CONTROL: Array<Control, 1> = Array::new();
+#[btf_map]
+static RULES: HashMap<Key, Rule, MAX_RULES, ON_DEMAND> = HashMap::new();
+#[btf_map]
+static COUNTERS: HashMap<Key, Counters, MAX_RULES, ON_DEMAND> = HashMap::new();
+#[btf_map]
+static ATTEMPTS: SkStorage<Attempt> = SkStorage::new();
+#[btf_map]
+static CALLERS: LruHashMap<Caller, CallerRecord, MAX_CALLERS> = LruHashMap::new();
+/// The cgroup ids of enrolled pods.
+#[btf_map]
+static PODS: HashMap<u64, u32, MAX_PODS, ON_DEMAND> = HashMap::new();
+/// When each pod last reached each address.
+#[btf_map]
+static REACHED: LruHashMap<Key, u64, MAX_REACHED> = LruHashMap::new();
+#[btf_map]
+static EVENTS: RingBuf<Event, { 256 * 1024 }> = RingBuf::new();
+#[btf_map]
+static VITALS: Array<Vitals, 1> = Array::new();
+
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub fn control() -> Option<&'static Control> {
+    CONTROL.get(0)
+}
+
+#[inline(always)]
+pub fn vitals() -> Option<&'static mut Vitals> {
+    // SAFETY: an array's entries live as long as the map.
+    VITALS.get_ptr_mut(0).map(|vitals| unsafe { &mut *vitals })
+}
+
+#[inline(always)]
+pub fn rule(key: &Key) -> Option<&'static Rule> {
+    // SAFETY: see `ON_DEMAND`. The entry outlives this run of the program.
+    unsafe { RULES.get(key) }
+}
+
+/// Other CPUs share these, so they change only by [`increment`], [`swap`] or a one-word store.
+#[inline(always)]
+pub fn counters(key: &Key) -> Option<&'static mut Counters> {
+    // SAFETY: as in `rule`.
+    COUNTERS.get_ptr_mut(key).map(|counters| unsafe { &mut *counters })
+}
+
+#[inline(always)]
+pub fn increment(counter: &mut u64) {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, 1) };
+}
+
+/// Replaces `old` by `new`, unless another CPU changed the word first.
+#[inline(always)]
+pub fn swap(word: &mut u64, old: u64, new: u64) -> bool {
+    // SAFETY: a reference is valid and aligned.
+    unsafe {
+        atomic_cxchg::<u64, { AtomicOrdering::SeqCst }, { AtomicOrdering::SeqCst }>(word, old, new)
+            .1
+    }
+}
+
+/// The attempt in the storage of `socket`, which is whatever this program type calls its socket.
+#[inline(always)]
+pub fn attempt<T>(socket: *mut T, create: bool) -> Option<&'static mut Attempt> {
+    let map = ptr::from_ref(&ATTEMPTS).cast_mut().cast::<c_void>();
+    let flags = if create { BPF_SK_STORAGE_GET_F_CREATE.into() } else { 0 };
+    // SAFETY: the verifier checks that `socket` is one. Its storage lives as long as it does.
+    unsafe {
+        bpf_sk_storage_get(map, socket.cast(), ptr::null_mut(), flags).cast::<Attempt>().as_mut()
+    }
+}
+
+#[inline(always)]
+pub fn is_enrolled(cgroup: u64) -> bool {
+    PODS.get_ptr(cgroup).is_some()
+}
+
+#[inline(always)]
+pub fn last_reached(key: &Key) -> Option<&'static mut u64> {
+    // SAFETY: the memory stays valid. If the entry is evicted meanwhile, one timestamp is wrong.
+    REACHED.get_ptr_mut(key).map(|at| unsafe { &mut *at })
+}
+
+#[inline(always)]
+pub fn note_reached(key: &Key, now: u64) {
+    match last_reached(key) {
+        Some(at) => *at = now,
+        None => _ = REACHED.insert(key, now, BPF_ANY.into()),
+    }
+}
+
+/// Notes that the current process was refused `key`, and says whether that is the first time.
+#[inline(always)]
+pub fn note_caller(key: &Key, now: u64) -> bool {
+    let caller = Caller { key: *key, pid: bpf_get_current_pid_tgid() >> 32 };
+    if let Some(record) = CALLERS.get_ptr_mut(caller) {
+        // SAFETY: as in `last_reached`.
+        let record = unsafe { &mut *record };
+        increment(&mut record.refusals);
+        record.last = now;
+        return false;
+    }
+    let command = bpf_get_current_comm().unwrap_or_default();
+    let record = CallerRecord { refusals: 1, last: now, command };
+    CALLERS.insert(caller, record, BPF_NOEXIST.into()).is_ok()
+}
+
+/// Tells the agent about `attempt`.
+#[inline(always)]
+pub fn report(attempt: &Attempt, kind: u64, now: u64) {
+    let Some(mut slot) = EVENTS.reserve(0) else {
+        if let Some(vitals) = vitals() {
+            increment(&mut vitals.lost_events);
+        }
+        return;
+    };
+    let (successes, last_success) =
+        counters(&attempt.key).map_or((0, 0), |own| (own.successes, own.last_success));
+    let last_success_anywhere =
+        counters(&attempt.key.in_scope(EVERYONE)).map_or(0, |shared| shared.last_success);
+    slot.write(Event {
+        attempt: *attempt,
+        at: now,
+        successes,
+        last_success,
+        last_success_anywhere,
+        kind,
+    });
+    slot.submit(0);
+}

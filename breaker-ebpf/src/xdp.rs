@@ -1,0 +1,63 @@
+//! Answers a forwarded SYN with a reset, for clients that never pass this host's connect hook.
+
+use core::ptr;
+
+use aya_ebpf::{
+    bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_SYN_SENT, xdp_action},
+    helpers::generated::{bpf_sk_release, bpf_skc_lookup_tcp},
+    macros::xdp,
+    programs::XdpContext,
+};
+use aya_log_ebpf::debug;
+use breaker_common::Rule;
+
+use crate::{maps, packet::Syn, verdict::is_enforced};
+
+#[xdp]
+pub fn reset_syn(ctx: XdpContext) -> u32 {
+    try_reset(&ctx).unwrap_or(xdp_action::XDP_PASS)
+}
+
+#[inline(always)]
+fn try_reset(ctx: &XdpContext) -> Option<u32> {
+    let syn = Syn::parse(ctx)?;
+    let key = syn.destination();
+    let (control, rule, now) = (maps::control()?, maps::rule(&key)?, maps::now());
+    // HalfOpen passes everything: this hook sees no outcomes, so it cannot run a trial.
+    if now >= control.lease_until
+        || !rule.is_open(now)
+        || rule.has(Rule::EXEMPT)
+        || key.is_loopback()
+        || is_sent_from_here(ctx, &syn)
+    {
+        return None;
+    }
+    let counters = maps::counters(&key)?;
+    if !is_enforced(rule, control) {
+        maps::increment(&mut counters.xdp_would_reset);
+        return None;
+    }
+    syn.turn_into_reset(ctx)?;
+    maps::increment(&mut counters.xdp_reset);
+    debug!(ctx, "reset a connection to port {}", key.port());
+    Some(xdp_action::XDP_TX)
+}
+
+/// Whether the SYN is from a socket in this network namespace, and came back in by a bridge or a
+/// hairpin. Those are the agent's probes, or have already been judged by the connect hook.
+#[inline(always)]
+fn is_sent_from_here(ctx: &XdpContext, syn: &Syn) -> bool {
+    let (mut tuple, length) = syn.reply_tuple();
+    // SAFETY: `tuple` holds `length` bytes, and a socket that is found is released again.
+    unsafe {
+        let netns = BPF_F_CURRENT_NETNS as u64;
+        let socket =
+            bpf_skc_lookup_tcp(ctx.ctx.cast(), ptr::from_mut(&mut tuple).cast(), length, netns, 0);
+        if socket.is_null() {
+            return false;
+        }
+        let dialling = (*socket).state == BPF_TCP_SYN_SENT;
+        bpf_sk_release(socket.cast());
+        dialling
+    }
+}

@@ -1,0 +1,131 @@
+//! Set-up, build, test, demo, benchmark and packaging. Each task installs what it needs.
+
+mod dist;
+mod ebpf;
+mod image;
+mod kernels;
+mod lint;
+mod setup;
+mod test;
+
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::{Shell, cmd};
+
+#[derive(Parser)]
+#[command(name = "cargo xtask")]
+enum Task {
+    /// Build target/release/breaker-agent, and first the eBPF object if its sources have changed
+    Build,
+    /// Rebuild the eBPF object from its sources
+    Ebpf {
+        /// Change nothing, but fail unless the checked-in object has the same instructions
+        #[arg(long)]
+        verify: bool,
+    },
+    /// Run the tests. Those on the real kernel use sudo
+    Test(test::Options),
+    /// Run rustfmt, clippy and the other languages' linters on everything
+    Lint,
+    /// Show an upstream dying and recovering, in a network namespace and cgroup of its own
+    Demo,
+    /// Measure the agent beside its peers. `cargo xtask bench -- --help` lists the options
+    Bench { arguments: Vec<OsString> },
+    /// Run a seeded storm of faults, and check the agent's promises throughout
+    Soak {
+        #[arg(long, default_value = "600")]
+        seconds: String,
+        #[arg(long, default_value = "1")]
+        seed: String,
+        /// Plant a fault, to see the soak catch it: refuse-healthy, corrupt-body or duplicate-post
+        #[arg(long)]
+        plant: Option<String>,
+    },
+    /// Fuzz the parsers with cargo fuzz
+    Fuzz {
+        /// For each target
+        #[arg(long, default_value = "60")]
+        seconds: String,
+    },
+    /// Make an OCI image in target/dist, without a daemon or a base image
+    Image,
+    /// Make a tarball and a .deb in target/dist
+    Dist,
+}
+
+fn main() -> Result<()> {
+    let task = Task::parse();
+    let sh = &Shell::new()?;
+    sh.change_dir(root());
+    match task {
+        Task::Build => build_release(sh).map(drop),
+        Task::Ebpf { verify: true } => ebpf::verify(sh),
+        Task::Ebpf { verify: false } => ebpf::rebuild(sh),
+        Task::Test(options) => test::run(sh, &options),
+        Task::Lint => lint::run(sh),
+        Task::Demo => {
+            setup::packages(sh, setup::LAB)?;
+            lab(sh, &build_debug(sh)?, &["demo".into()])
+        }
+        Task::Bench { arguments } => {
+            setup::packages(sh, &[setup::LAB, setup::CLIENTS, &["haproxy", "wrk"]].concat())?;
+            lab(sh, &build_release(sh)?, &[&["bench".into()], &arguments[..]].concat())
+        }
+        Task::Soak { seconds, seed, plant } => {
+            setup::packages(sh, setup::LAB)?;
+            let arguments = ["soak", "--seconds", &seconds, "--seed", &seed]
+                .into_iter()
+                .chain(plant.iter().flat_map(|fault| ["--plant", fault]));
+            lab(sh, &build_release(sh)?, &arguments.map(OsString::from).collect::<Vec<_>>())
+        }
+        Task::Fuzz { seconds } => fuzz(sh, &seconds),
+        Task::Image => image::build(sh).map(drop),
+        Task::Dist => dist::build(sh),
+    }
+}
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
+}
+
+fn target_dir() -> PathBuf {
+    root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+/// Builds the agent and the lab, and returns the agent's path.
+fn build_debug(sh: &Shell) -> Result<PathBuf> {
+    ebpf::refresh(sh)?;
+    // With the tests, so that every task asks for the same features and shares one build.
+    cmd!(sh, "cargo build --locked --workspace --bins --tests").run()?;
+    Ok(target_dir().join("debug/breaker-agent"))
+}
+
+fn build_release(sh: &Shell) -> Result<PathBuf> {
+    ebpf::refresh(sh)?;
+    cmd!(sh, "cargo build --locked --release --package breaker-agent").run()?;
+    Ok(target_dir().join("release/breaker-agent"))
+}
+
+/// Runs the `lab` program of the tests' crate, as root.
+fn lab(sh: &Shell, agent: &Path, arguments: &[OsString]) -> Result<()> {
+    build_debug(sh)?;
+    let (as_root, lab) = (setup::as_root(), target_dir().join("debug/lab"));
+    let (first, rest) = as_root.split_first().expect("there is always `env`");
+    Ok(cmd!(sh, "{first} {rest...} BREAKER_BIN={agent} {lab} {arguments...}").quiet().run()?)
+}
+
+fn fuzz(sh: &Shell, seconds: &str) -> Result<()> {
+    let tools = setup::cargo_tool(sh, "cargo-fuzz", "0.13.1")?;
+    let _path = setup::push_path(sh, &tools);
+    for target in ["config", "location"] {
+        let corpus = sh.create_dir(format!("fuzz/corpus/{target}"))?;
+        // The parsers have no `unsafe`, so a sanitizer would only slow the search.
+        cmd!(sh, "cargo fuzz run --sanitizer none {target} {corpus} examples -- -max_total_time={seconds} -dict=fuzz/words.dict").run()?;
+    }
+    Ok(())
+}
