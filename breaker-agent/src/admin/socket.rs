@@ -1,0 +1,64 @@
+//! The control socket, which only its owner may use.
+
+use std::{
+    fs::{self, DirBuilder, File, Permissions},
+    io::{self, ErrorKind},
+    os::unix::fs::{DirBuilderExt, FileTypeExt, OpenOptionsExt, PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use tokio::net::{UnixListener, UnixSocket, UnixStream};
+
+pub struct Socket {
+    listener: UnixListener,
+    path: PathBuf,
+    /// Held for life, so that two agents that start together cannot both think the path is free.
+    _lock: File,
+}
+
+impl Socket {
+    pub fn bind(path: &Path) -> io::Result<Self> {
+        let taken = || {
+            io::Error::new(
+                ErrorKind::AddrInUse,
+                "another agent is using it; give this one its own with --socket",
+            )
+        };
+        if let Some(folder) = path.parent() {
+            DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
+        }
+        let lock = File::options()
+            .create(true)
+            .append(true)
+            .mode(0o600)
+            .open(path.with_added_extension("lock"))?;
+        lock.try_lock().map_err(|_| taken())?;
+        if let Ok(found) = fs::symlink_metadata(path) {
+            if !found.file_type().is_socket() {
+                return Err(io::Error::new(
+                    ErrorKind::AlreadyExists,
+                    "a file that is not a socket is in the way",
+                ));
+            }
+            if std::os::unix::net::UnixStream::connect(path).is_ok() {
+                return Err(taken());
+            }
+            fs::remove_file(path)?;
+        }
+        let socket = UnixSocket::new_stream()?;
+        socket.bind(path)?;
+        // Before it listens, so that nobody else ever gets in.
+        fs::set_permissions(path, Permissions::from_mode(0o600))?;
+        Ok(Self { listener: socket.listen(128)?, path: path.into(), _lock: lock })
+    }
+
+    pub async fn accept(&self) -> io::Result<UnixStream> {
+        Ok(self.listener.accept().await?.0)
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        _ = fs::remove_file(&self.path);
+    }
+}

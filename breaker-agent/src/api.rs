@@ -1,0 +1,231 @@
+//! The JSON of the admin API, which the engine writes and the CLI reads. Times are RFC 3339.
+
+use std::{fmt, net::SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Closed,
+    Open,
+    HalfOpen,
+}
+
+impl From<breaker_core::State> for State {
+    fn from(state: breaker_core::State) -> Self {
+        match state {
+            breaker_core::State::Closed => Self::Closed,
+            breaker_core::State::Open => Self::Open,
+            breaker_core::State::HalfOpen => Self::HalfOpen,
+        }
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Closed => "closed",
+            Self::Open => "open",
+            Self::HalfOpen => "half_open",
+        })
+    }
+}
+
+/// `GET /api/status`
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub enforcing: bool,
+    pub paused: bool,
+    pub version: String,
+    pub now: String,
+    pub started: String,
+    /// Why the file on disk is not the config that is running, if it is not.
+    pub config_error: Option<String>,
+    pub cgroup: Option<String>,
+    pub xdp: Vec<String>,
+    /// With `cgroup = "pods"`, the enrolled pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pods: Option<Vec<String>>,
+    /// Whether the admin port takes commands, given the token.
+    pub http_control: bool,
+    pub upstreams: Vec<Upstream>,
+    pub discovered: Vec<Address>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Upstream {
+    pub name: String,
+    pub listen: Option<SocketAddr>,
+    /// Requests that the proxy answered with 503 because no endpoint was usable.
+    pub rejected: u64,
+    pub would_reject: u64,
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Circuit {
+    pub state: State,
+    pub reason: String,
+    pub since: String,
+    pub retry_in_ms: Option<u64>,
+    pub forced: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub url: String,
+    /// `default` or `fallback`.
+    pub pool: String,
+    /// Whether it takes its turn now.
+    pub active: bool,
+    pub enabled: bool,
+    #[serde(flatten)]
+    pub circuit: Circuit,
+    /// What is wrong with its name, if anything.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dns: Option<String>,
+    pub addresses: Vec<Address>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Address {
+    pub address: SocketAddr,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+    #[serde(flatten)]
+    pub circuit: Circuit,
+    /// Whether the kernel refuses it now, for its own circuit or on behalf of its endpoints.
+    pub refusing: bool,
+    pub refused: u64,
+    pub would_refuse: u64,
+}
+
+/// `GET /api/explain?target=`
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub target: String,
+    pub enforcing: bool,
+    pub now: String,
+    /// The counts go back this far.
+    pub since: String,
+    /// By the kernel.
+    pub refused: u64,
+    /// By the proxy.
+    pub rejected: u64,
+    pub would_stop: u64,
+    pub circuits: Vec<Explained>,
+    pub callers: Vec<Caller>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Explained {
+    pub target: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+    #[serde(flatten)]
+    pub circuit: Circuit,
+    /// For an address, whether the kernel refuses it now.
+    pub refusing: bool,
+    /// Oldest first.
+    pub outcomes: Vec<Outcome>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Outcome {
+    pub at: String,
+    pub what: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Caller {
+    pub pid: u64,
+    pub command: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+    pub address: SocketAddr,
+    pub refused: u64,
+    pub last: String,
+}
+
+/// An entry of `GET /api/events`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    /// Rises by one with each event.
+    pub id: u64,
+    pub at: String,
+    pub kind: EventKind,
+    /// `name:url` or `ip:port`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub target: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from: Option<State>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to: Option<State>,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EventKind {
+    Transition,
+    /// A pod was refused.
+    Refusal,
+    /// A command or a reload.
+    Control,
+    Warning,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EventQuery {
+    /// Only events with a higher id.
+    pub after: u64,
+    /// If there is none, wait a while for one.
+    pub wait: bool,
+}
+
+/// An entry of `GET /api/history`: running totals.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sample {
+    pub at: String,
+    pub stopped: u64,
+    pub would_stop: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Target {
+    pub target: String,
+}
+
+/// The body of `POST /api/force`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Force {
+    pub target: String,
+    pub state: Forced,
+    pub for_ms: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Forced {
+    Open,
+    Closed,
+}
+
+/// The answer to a command.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Done {
+    pub message: String,
+    pub notes: Vec<String>,
+}
+
+/// The body of any answer that is not a success.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Problem {
+    pub error: String,
+}

@@ -1,0 +1,213 @@
+//! Commands and flags. Help, completions and the man page are made from these.
+
+use std::{ffi::OsString, num::NonZero, path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::{
+    api::Forced,
+    config::{CgroupChoice, Environment, FromText, Mode, Seconds, Source},
+    kernel::selfcheck,
+    logging,
+};
+
+/// A circuit breaker for Linux: when an upstream dies, the kernel refuses new connections to it
+#[derive(Debug, Parser)]
+#[command(
+    name = "breaker-agent",
+    version,
+    after_help = "\
+Examples:
+  sudo breaker-agent exec -- make                 Guard one job, with no config
+  breaker-agent run --config breaker.toml         Run the agent
+  breaker-agent status 192.0.2.7:443              Why was this refused?
+  breaker-agent pause                             Stop refusing, at once
+
+Exit status: 0 done, 1 failed, 2 wrong usage or config."
+)]
+pub struct Cli {
+    #[command(flatten)]
+    pub global: Global,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    /// The config file [env: BREAKER_CONFIG]
+    #[arg(long, short, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The control socket [env: BREAKER_SOCKET] [default: /run/breaker/admin.sock]
+    #[arg(long, global = true, value_name = "PATH")]
+    socket: Option<PathBuf>,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Run the agent in the foreground. SIGHUP reloads, and SIGTERM drains
+    #[command(after_help = "\
+Examples:
+  sudo breaker-agent run --config breaker.toml --cgroup /sys/fs/cgroup/ci.slice
+  breaker-agent run --config breaker.toml --cgroup off      The proxy alone, unprivileged")]
+    Run(AgentOptions),
+    /// Run one command under the breaker, in a cgroup made for it, and exit with its status
+    #[command(after_help = "\
+Examples:
+  sudo breaker-agent exec -- make                           Guard whatever it connects to
+  sudo breaker-agent exec --config breaker.toml -- npm ci")]
+    Exec {
+        #[command(flatten)]
+        options: AgentOptions,
+        /// The command and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+        command: Vec<OsString>,
+    },
+    /// Validate the config, and print each endpoint's effective policy
+    #[command(after_help = "Example:\n  breaker-agent check --config breaker.toml")]
+    Check {
+        #[command(flatten)]
+        cgroup: Cgroup,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Say whether this machine can enforce, and what to do if not
+    #[command(after_help = "Example:\n  sudo breaker-agent doctor --config breaker.toml")]
+    Doctor {
+        #[command(flatten)]
+        cgroup: Cgroup,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Show every circuit, or explain one target
+    #[command(after_help = "\
+Examples:
+  breaker-agent status --watch
+  breaker-agent status npm
+  breaker-agent status 192.0.2.7:443      Why was this refused, and for which processes?")]
+    Status {
+        /// name, name:url, ip:port or a host name
+        target: Option<String>,
+        /// Keep it live
+        #[arg(long, short)]
+        watch: bool,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Show recent transitions, with their reasons
+    #[command(after_help = "Example:\n  breaker-agent events --follow --json | jq .reason")]
+    Events {
+        /// Wait for more
+        #[arg(long, short)]
+        follow: bool,
+        #[command(flatten)]
+        output: Output,
+    },
+    #[command(flatten)]
+    Control(Control),
+    /// Print shell completions
+    #[command(after_help = "Example:\n  source <(breaker-agent completions bash)")]
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page, or write one for each command into a folder
+    #[command(after_help = "Example:\n  breaker-agent man | man -l -")]
+    Man { folder: Option<PathBuf> },
+    #[command(name = selfcheck::SUBCOMMAND, hide = true)]
+    SelfCheck,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Control {
+    /// Hold a circuit open or closed, against traffic and probes, until reset or the agent ends
+    #[command(after_help = "\
+Examples:
+  breaker-agent force closed npm                  Let everything by to all its addresses
+  breaker-agent force open 192.0.2.7:443 --for 10m")]
+    Force {
+        #[arg(ignore_case = true)]
+        state: Forced,
+        /// name, name:url or ip:port
+        target: String,
+        /// Return to automatic after this long
+        #[arg(long = "for", value_name = "DURATION", value_parser = |text: &str| Seconds::<1>::from_text(text).map(|seconds| seconds.0))]
+        lasts: Option<Duration>,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Return a circuit to automatic and closed
+    #[command(after_help = "Example:\n  breaker-agent reset npm:https://npm.example.com")]
+    Reset {
+        /// name, name:url or ip:port
+        target: String,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Stop nothing until resume or the agent ends. The lasting switch is `enabled = false`
+    Pause(Output),
+    /// Enforce again after a pause
+    Resume(Output),
+    /// Read the config again. If it is broken, the old one runs on
+    Reload(Output),
+}
+
+#[derive(Clone, Copy, Debug, Args)]
+pub struct Output {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Debug, Default, Args)]
+pub struct Cgroup {
+    /// Whose connections to guard: pod, pods, host, off, or a cgroup v2 directory [env: BREAKER_CGROUP]
+    #[arg(long, value_parser = CgroupChoice::from_text)]
+    cgroup: Option<CgroupChoice>,
+}
+
+#[derive(Debug, Args)]
+pub struct AgentOptions {
+    #[command(flatten)]
+    pub cgroup: Cgroup,
+    /// Proxy threads [default: the CPUs that the cgroup's limit allows, at most 4]
+    #[arg(long, value_name = "N", env = "BREAKER_WORKERS", value_parser = parse_workers)]
+    pub workers: Option<NonZero<usize>>,
+    #[arg(
+        long,
+        value_name = "FORMAT",
+        env = "BREAKER_LOG_FORMAT",
+        default_value = "text",
+        ignore_case = true
+    )]
+    pub log_format: logging::Format,
+    /// error, warn, info or debug. debug includes the hooks' own lines
+    #[arg(long, value_name = "LEVEL", env = "BREAKER_LOG_LEVEL", default_value = "info")]
+    pub log_level: tracing::Level,
+}
+
+fn parse_workers(text: &str) -> Result<NonZero<usize>, String> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|count: &NonZero<usize>| count.get() <= 256)
+        .ok_or("use a whole number from 1 to 256".into())
+}
+
+impl Global {
+    pub fn source(&self, mode: Mode, flag: Cgroup) -> anyhow::Result<Source> {
+        let environment = Environment::of_process();
+        let variable = environment
+            .get("BREAKER_CGROUP")
+            .filter(|_| flag.cgroup.is_none())
+            .map(CgroupChoice::from_text)
+            .transpose();
+        let variable = variable.map_err(|why| {
+            super::UsageError(format!("environment variable BREAKER_CGROUP: {why}"))
+        })?;
+        Ok(Source {
+            path: self.config.clone().or(environment.get("BREAKER_CONFIG").map(PathBuf::from)),
+            socket: self.socket.clone().or(environment.get("BREAKER_SOCKET").map(PathBuf::from)),
+            cgroup: flag.cgroup.or(variable),
+            mode,
+            environment,
+        })
+    }
+}

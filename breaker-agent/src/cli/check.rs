@@ -1,0 +1,120 @@
+//! `check`
+
+use std::io::{Write, stderr};
+
+use anyhow::Result;
+use breaker_core::{Liveness, Policy};
+use serde_json::{Value, json};
+
+use super::{
+    args::{Cgroup, Global, Output},
+    text::{self, BOLD, PLAIN, duration, paint},
+};
+use crate::config::{Config, Mode, Word, break_on_names};
+
+pub fn check(global: &Global, cgroup: Cgroup, output: Output) -> Result<()> {
+    let source = global.source(Mode::Check, cgroup)?;
+    let config = source.load()?;
+    for warning in &config.warnings {
+        writeln!(stderr(), "warning: {warning}")?;
+    }
+    if output.json {
+        return Ok(text::print(&text::json_line(&as_json(&config))?)?);
+    }
+    let mut page = String::new();
+    for upstream in &config.upstreams {
+        let proxy =
+            upstream.listen.map_or("no proxy port".into(), |listen| format!("proxy on {listen}"));
+        let probe = upstream.probe.as_ref().map_or("no probe".into(), |probe| {
+            format!("probed every {}", duration(probe.interval))
+        });
+        page += &format!("{} ({proxy}, {probe})\n", paint(&upstream.name, BOLD));
+        for endpoint in &upstream.endpoints {
+            let pool = if endpoint.fallback { " (fallback)" } else { "" };
+            page += &format!(
+                "  {}{pool}\n{}",
+                paint(&endpoint.location.label, PLAIN),
+                describe(&endpoint.policy)
+            );
+        }
+    }
+    if config.kernel.discover || config.upstreams.is_empty() {
+        let title = if config.kernel.discover {
+            "discovered addresses (only timeouts count)"
+        } else {
+            "defaults (no upstream is listed)"
+        };
+        page += &format!("{}\n{}", paint(title, BOLD), describe(&config.defaults));
+    }
+    let effect = if config.is_enabled() { "" } else { " It only observes, since enabled = false." };
+    let subject = if source.path.is_some() {
+        "The config is valid."
+    } else {
+        "No config file is named, so these are the defaults."
+    };
+    Ok(text::print(&format!("{page}{subject}{effect}\n"))?)
+}
+
+fn describe(policy: &Policy) -> String {
+    let Policy { leaky, rate, .. } = policy;
+    let rule = match policy.liveness {
+        Liveness::Naive | Liveness::Ignore => String::new(),
+        Liveness::Leaky => format!(
+            "(rate={} capacity={} threshold={})",
+            leaky.rate, leaky.capacity, leaky.threshold
+        ),
+        Liveness::Rate => format!(
+            "(failure_percent={} window={} min_calls={})",
+            rate.failure_percent,
+            duration(rate.window),
+            rate.min_calls
+        ),
+    };
+    let seconds = |duration: std::time::Duration| format!("{}s", duration.as_secs_f64());
+    format!(
+        "    enabled={} liveness={}{rule} failure_threshold={} success_threshold={} reset_timeout={} max_reset_timeout={}\n    \
+         break_on={} connect_timeout={} timeout={} max_retry_after={} refuse={}\n",
+        policy.enabled,
+        policy.liveness.word(),
+        policy.failure_threshold,
+        policy.success_threshold,
+        seconds(policy.reset_timeout),
+        seconds(policy.max_reset_timeout),
+        break_on_names(policy.break_on).join(","),
+        seconds(policy.connect_timeout),
+        seconds(policy.timeout),
+        policy.max_retry_after.map_or("none".into(), seconds),
+        policy.refuse.word(),
+    )
+}
+
+fn as_json(config: &Config) -> Value {
+    let upstreams = config.upstreams.iter().map(|upstream| {
+        let endpoints = upstream.endpoints.iter().map(|endpoint| {
+            let pool = if endpoint.fallback { "fallback" } else { "default" };
+            json!({"url": endpoint.location.label, "pool": pool, "policy": policy_json(&endpoint.policy)})
+        });
+        json!({"name": upstream.name, "listen": upstream.listen, "endpoints": endpoints.collect::<Vec<_>>()})
+    });
+    json!({"defaults": policy_json(&config.defaults), "upstreams": upstreams.collect::<Vec<_>>(), "warnings": config.warnings})
+}
+
+/// With the config's own keys, and durations in seconds.
+fn policy_json(policy: &Policy) -> Value {
+    let Policy { leaky, rate, .. } = policy;
+    json!({
+        "enabled": policy.enabled,
+        "liveness": policy.liveness.word(),
+        "failure_threshold": policy.failure_threshold,
+        "success_threshold": policy.success_threshold,
+        "reset_timeout": policy.reset_timeout.as_secs_f64(),
+        "max_reset_timeout": policy.max_reset_timeout.as_secs_f64(),
+        "break_on": break_on_names(policy.break_on),
+        "connect_timeout": policy.connect_timeout.as_secs_f64(),
+        "timeout": policy.timeout.as_secs_f64(),
+        "max_retry_after": policy.max_retry_after.map(|cap| cap.as_secs_f64()),
+        "refuse": policy.refuse.word(),
+        "leaky": {"rate": leaky.rate, "capacity": leaky.capacity, "threshold": leaky.threshold},
+        "rate": {"failure_percent": rate.failure_percent, "window": rate.window.as_secs_f64(), "min_calls": rate.min_calls},
+    })
+}

@@ -1,0 +1,75 @@
+//! The command line.
+
+mod args;
+mod check;
+mod client;
+mod control;
+mod doctor;
+mod events;
+mod exec;
+mod explain;
+mod run;
+mod status;
+mod text;
+
+use std::{
+    io::{self, ErrorKind, Write},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use args::{Cli, Command};
+use clap::{CommandFactory, Parser};
+
+use crate::{config::ConfigError, kernel::selfcheck};
+
+/// The user asked for something that cannot be meant. It exits with 2, like a wrong config.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct UsageError(String);
+
+pub fn main() -> ExitCode {
+    match dispatch(Cli::parse()) {
+        Ok(code) => code,
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            _ = writeln!(io::stderr(), "breaker-agent: {error:#}");
+            ExitCode::from(if error.is::<ConfigError>() || error.is::<UsageError>() {
+                2
+            } else {
+                1
+            })
+        }
+    }
+}
+
+fn dispatch(Cli { global, command }: Cli) -> Result<ExitCode> {
+    match command {
+        Command::Run(options) => run::run(&global, &options)?,
+        Command::Exec { options, command } => return exec::exec(&global, &options, &command),
+        Command::Check { cgroup, output } => check::check(&global, cgroup, output)?,
+        Command::Doctor { cgroup, output } => return doctor::doctor(&global, cgroup, output),
+        Command::Status { target, watch, output } => {
+            status::status(&global, target.as_deref(), watch, output)?
+        }
+        Command::Events { follow, output } => events::events(&global, follow, output)?,
+        Command::Control(command) => control::control(&global, command)?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "breaker-agent", &mut script);
+            io::stdout().write_all(&script)?;
+        }
+        Command::Man { folder: None } => {
+            clap_mangen::Man::new(Cli::command()).render(&mut io::stdout())?
+        }
+        Command::Man { folder: Some(folder) } => clap_mangen::generate_to(Cli::command(), folder)?,
+        Command::SelfCheck => return Ok(selfcheck::dial().into()),
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,65 @@
+//! `run`
+
+use anyhow::Result;
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{
+    UsageError,
+    args::{AgentOptions, Global},
+};
+use crate::{
+    agent::{Agent, Trigger},
+    config::Mode,
+    kernel::cgroup,
+    logging, task,
+};
+
+pub fn run(global: &Global, options: &AgentOptions) -> Result<()> {
+    let source = global.source(Mode::Run, options.cgroup.clone())?;
+    let config = source.load()?;
+    let choice = config.kernel.cgroup.as_ref().ok_or_else(|| {
+        UsageError("`run` needs to know whose connections to guard; set kernel.cgroup or --cgroup to pod, pods, host, off or a cgroup v2 directory".into())
+    })?;
+    let cgroup = cgroup::resolve(choice)?;
+    let _log = logging::start(options.log_format, options.log_level);
+    task::runtime()?.block_on(async {
+        let mut hangup = signal(SignalKind::hangup())?;
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let guarded = cgroup.as_ref().map_or("off".into(), |path| path.display().to_string());
+        let enforcing = config.is_enabled();
+        let mut agent = Agent::start(source, config, cgroup, options.workers).await?;
+        tracing::info!(version = env!("CARGO_PKG_VERSION"), cgroup = guarded, enforcing, "ready");
+        if !enforcing {
+            tracing::info!(
+                "observing only; set `enabled = true` under [circuit_breaker] to stop traffic"
+            );
+        }
+        notify_systemd(NotifyState::Ready);
+        loop {
+            tokio::select! {
+                trigger = agent.next_trigger() => agent.reload(trigger),
+                _ = hangup.recv() => agent.reload(Trigger(None)),
+                _ = terminate.recv() => break,
+                _ = interrupt.recv() => break,
+            }
+        }
+        tracing::info!("stopping: nothing is refused any more, and running requests may finish");
+        notify_systemd(NotifyState::Stopping);
+        // A second signal does not wait.
+        tokio::select! {
+            () = agent.drain() => {}
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        Ok(())
+    })
+}
+
+/// It does nothing outside systemd.
+fn notify_systemd(state: NotifyState<'_>) {
+    if let Err(error) = sd_notify::notify(false, &[state]) {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
+}

@@ -1,0 +1,143 @@
+//! `status`
+
+use std::{
+    io::{IsTerminal, Write, stdout},
+    time::Duration,
+};
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::{
+    args::{Global, Output},
+    client::Client,
+    explain,
+    text::{self, BAD, BOLD, Cell, DOUBTFUL, GOOD, PLAIN, paint},
+};
+use crate::api::{Address, Circuit, State, Status, Target, Upstream};
+
+const REFRESH: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
+
+pub fn status(global: &Global, target: Option<&str>, watch: bool, output: Output) -> Result<()> {
+    let agent = Client::new(global)?;
+    let snapshot = || match (target.map(|target| Target { target: target.into() }), output.json) {
+        (None, true) => text::json_line(&agent.get::<Value>("/api/status", &())?),
+        (None, false) => Ok(render(&agent.get("/api/status", &())?)),
+        (Some(target), true) => text::json_line(&agent.get::<Value>("/api/explain", &target)?),
+        (Some(target), false) => Ok(explain::render(&agent.get("/api/explain", &target)?)),
+    };
+    let mut shown = snapshot()?;
+    let redraws = watch && !output.json && stdout().is_terminal();
+    loop {
+        if redraws {
+            stdout().write_all(CLEAR_SCREEN)?;
+        }
+        text::print(&shown)?;
+        if !watch {
+            return Ok(());
+        }
+        std::thread::sleep(REFRESH);
+        // On a screen, the watch outlasts a restart of the agent.
+        shown = snapshot().or_else(|error| {
+            if redraws { Ok(paint(&format!("{error:#}"), BAD) + "\n") } else { Err(error) }
+        })?;
+    }
+}
+
+fn render(status: &Status) -> String {
+    let enforcement = match (status.enforcing, status.paused) {
+        (true, _) => paint("on", GOOD),
+        (false, true) => paint("off (paused; `resume` ends that)", DOUBTFUL),
+        (false, false) => paint("off (enabled = false: observing only)", DOUBTFUL),
+    };
+    let scope = [
+        Some(
+            status.cgroup.as_ref().map_or("no cgroup".into(), |cgroup| format!("cgroup {cgroup}")),
+        ),
+        status.pods.as_ref().map(|pods| format!("{} pods", pods.len())),
+        (!status.xdp.is_empty()).then(|| format!("XDP on {}", status.xdp.join(", "))),
+    ];
+    let scope = scope.into_iter().flatten().collect::<Vec<_>>().join(", ");
+    let mut page = format!("Enforcement is {enforcement}; {}.\n", paint(&scope, PLAIN));
+    if let Some(error) = &status.config_error {
+        page += &(paint(
+            &format!("The config file is broken, and an older one is running: {error}"),
+            BAD,
+        ) + "\n");
+    }
+    let count = |stopped: u64, would: u64| {
+        Cell::from(if status.enforcing { stopped } else { would }.to_string())
+    };
+    let mut rows: Vec<_> =
+        status.upstreams.iter().flat_map(|upstream| upstream_rows(upstream, &count)).collect();
+    if !status.discovered.is_empty() {
+        rows.push([Cell("discovered".into(), BOLD), "".into(), "".into(), "".into(), "".into()]);
+        rows.extend(status.discovered.iter().map(|address| address_row(address, "  ", &count)));
+    }
+    if rows.is_empty() {
+        return page
+            + "No circuits yet: no upstream is listed, and no address has been discovered.\n";
+    }
+    let counted = if status.enforcing { "STOPPED" } else { "WOULD STOP" };
+    page + "\n" + &text::table(["CIRCUIT", "STATE", "NEXT TRIAL", counted, "REASON"], rows, "")
+}
+
+fn upstream_rows(upstream: &Upstream, count: &impl Fn(u64, u64) -> Cell) -> Vec<[Cell; 5]> {
+    let (title, rejected) = match upstream.listen {
+        Some(listen) => (
+            format!("{} (proxy {listen})", upstream.name),
+            count(upstream.rejected, upstream.would_reject),
+        ),
+        None => (upstream.name.clone(), "".into()),
+    };
+    let mut rows = vec![[Cell(title, BOLD), "".into(), "".into(), rejected, "".into()]];
+    for endpoint in &upstream.endpoints {
+        let pool = match (endpoint.pool.as_str(), endpoint.active) {
+            ("fallback", true) => " (fallback, in use)",
+            ("fallback", false) => " (fallback)",
+            _ => "",
+        };
+        let circuit = &endpoint.circuit;
+        let reason = [Some(reason(circuit)), endpoint.dns.as_deref()]
+            .into_iter()
+            .flatten()
+            .filter(|text| !text.is_empty());
+        let reason = reason.collect::<Vec<_>>().join("; ");
+        rows.push([
+            format!("  {}{pool}", endpoint.url).into(),
+            text::state_cell(circuit),
+            text::next_trial(circuit).into(),
+            "".into(),
+            reason.into(),
+        ]);
+        rows.extend(endpoint.addresses.iter().map(|address| address_row(address, "    ", count)));
+    }
+    rows
+}
+
+/// Why a circuit closed is history, and would distract from those that are open.
+fn reason(circuit: &Circuit) -> &str {
+    if circuit.state == State::Closed && !circuit.forced { "" } else { &circuit.reason }
+}
+
+fn address_row(address: &Address, indent: &str, count: &impl Fn(u64, u64) -> Cell) -> [Cell; 5] {
+    let circuit = &address.circuit;
+    let held = address.refusing && circuit.state != State::Open;
+    [
+        format!(
+            "{indent}{}{}",
+            address.address,
+            address.pod.as_ref().map_or(String::new(), |pod| format!(" for {pod}"))
+        )
+        .into(),
+        if held { Cell("refused".into(), BAD) } else { text::state_cell(circuit) },
+        text::next_trial(circuit).into(),
+        if address.pod.is_none() {
+            count(address.refused, address.would_refuse)
+        } else {
+            "".into()
+        },
+        if held { &circuit.reason } else { reason(circuit) }.into(),
+    ]
+}

@@ -1,0 +1,200 @@
+//! The configuration: parsed raw, then resolved into types that cannot be wrong.
+
+mod document;
+mod environment;
+mod lint;
+mod location;
+mod policy;
+mod raw;
+mod resolve;
+#[cfg(test)]
+mod tests;
+mod upstreams;
+mod values;
+
+use std::{
+    fs::File,
+    io::Read,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use breaker_core::{NeverRefuse, Policy};
+pub use environment::Environment;
+use hyper::{HeaderMap, Method, StatusCode};
+pub use location::{Host, Location, Scheme, redact};
+use rustls::pki_types::CertificateDer;
+pub use values::{CgroupChoice, FromText, Seconds, Word, break_on_names, nearest};
+
+pub const DEFAULT_SOCKET: &str = "/run/breaker/admin.sock";
+/// Room for the most endpoints allowed, each with a table of its own.
+const MAX_FILE_BYTES: u64 = 8 << 20;
+
+/// Names the place, the value and the way out.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(pub String);
+
+/// Where a configuration comes from. Flags beat the environment, which beats the file.
+#[derive(Clone, Debug, Default)]
+pub struct Source {
+    pub path: Option<PathBuf>,
+    pub mode: Mode,
+    pub environment: Environment,
+    pub cgroup: Option<CgroupChoice>,
+    pub socket: Option<PathBuf>,
+}
+
+/// The command that the configuration is for, since some defaults differ.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    #[default]
+    Run,
+    Exec,
+    /// As `Run`, but for a user who may not read the secrets.
+    Check,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub defaults: Policy,
+    /// Sorted by name.
+    pub upstreams: Vec<Arc<Upstream>>,
+    pub kernel: Kernel,
+    pub kubernetes: Kubernetes,
+    pub admin: Admin,
+    pub limits: Limits,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Upstream {
+    pub name: String,
+    pub listen: Option<SocketAddr>,
+    /// The default pool, then the fallback pool.
+    pub endpoints: Vec<Endpoint>,
+    pub min_pool_size: usize,
+    pub retries: usize,
+    pub max_in_flight: Option<usize>,
+    /// Trusted besides the system's roots.
+    pub roots: Vec<CertificateDer<'static>>,
+    pub http2: bool,
+    pub probe: Option<Probe>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Endpoint {
+    pub location: Location,
+    pub fallback: bool,
+    pub policy: Arc<Policy>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Probe {
+    pub method: Method,
+    pub path: String,
+    pub headers: HeaderMap,
+    pub interval: Duration,
+    pub timeout: Duration,
+    pub verify: bool,
+    /// Empty: any of 200-399.
+    pub expect: Vec<StatusCode>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kernel {
+    pub cgroup: Option<CgroupChoice>,
+    pub discover: bool,
+    pub never_refuse: NeverRefuse,
+    pub xdp: Vec<String>,
+}
+
+/// Which pods `cgroup = "pods"` guards.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kubernetes {
+    /// Empty: all.
+    pub namespaces: Vec<String>,
+    pub exclude_namespaces: Vec<String>,
+    pub selector: String,
+    pub quorum: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Admin {
+    pub listen: Option<SocketAddr>,
+    pub socket: Option<PathBuf>,
+    pub token: Option<Token>,
+    pub allowed_hosts: Vec<String>,
+    pub nora_metrics: bool,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Token(pub String);
+
+impl std::fmt::Debug for Token {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Token(..)")
+    }
+}
+
+/// What the proxy allows its clients.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Limits {
+    pub max_header_bytes: usize,
+    pub header_timeout: Duration,
+    pub idle_timeout: Duration,
+    pub stall_timeout: Duration,
+    pub max_connections: usize,
+    pub drain_timeout: Duration,
+}
+
+impl Source {
+    pub fn load(&self) -> Result<Config, ConfigError> {
+        self.parse(&self.read()?)
+    }
+
+    /// The file's text, which is empty if there is no file.
+    pub fn read(&self) -> Result<String, ConfigError> {
+        let Some(path) = &self.path else { return Ok(String::new()) };
+        let fail = |why: String| ConfigError(format!("{}: {why}", path.display()));
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(|error| fail(format!("cannot read the config: {error}")))?;
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            return Err(fail(format!("a config may be at most {} MiB", MAX_FILE_BYTES >> 20)));
+        }
+        String::from_utf8(bytes).map_err(|error| fail(format!("{error}; save the file as UTF-8")))
+    }
+
+    pub fn parse(&self, text: &str) -> Result<Config, ConfigError> {
+        resolve::resolve(self, text)
+    }
+
+    /// `admin.socket` alone. The agent must be reachable just when the rest of its file is broken,
+    /// and from a shell that lacks its secrets.
+    pub fn socket_in_file(&self) -> Option<PathBuf> {
+        let socket = document::salvage(&self.read().ok()?, "admin", "socket")?;
+        Some(self.beside_file(socket.trim().as_ref()))
+    }
+
+    /// A path in the file is relative to the file.
+    fn beside_file(&self, path: &Path) -> PathBuf {
+        self.path.as_deref().and_then(Path::parent).map_or(path.into(), |folder| folder.join(path))
+    }
+}
+
+impl Config {
+    pub fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        self.upstreams.iter().flat_map(|upstream| &upstream.endpoints)
+    }
+
+    /// Whether any circuit may stop anything.
+    pub fn is_enabled(&self) -> bool {
+        let unlisted = self.kernel.discover || self.upstreams.is_empty();
+        (self.defaults.enabled && unlisted)
+            || self.endpoints().any(|endpoint| endpoint.policy.enabled)
+    }
+}

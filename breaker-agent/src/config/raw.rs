@@ -1,0 +1,150 @@
+//! The file as it is written. Every key is optional, and what is checked later keeps its place.
+
+use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
+
+use breaker_core::{Liveness, Range, Refuse};
+use hyper::{Method, StatusCode};
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::values::{Amount, CgroupChoice, Class, Count, OrOff, Scalar, Seconds};
+
+pub const TABLES: [&str; 6] =
+    ["circuit_breaker", "upstreams", "kernel", "kubernetes", "admin", "limits"];
+
+pub type Key<T> = Option<Spanned<Scalar<T>>>;
+pub type List<T> = Option<Spanned<Vec<Scalar<T>>>>;
+pub type Named<T> = BTreeMap<Spanned<String>, T>;
+
+pub fn get<T: Clone>(key: &Key<T>) -> Option<T> {
+    key.as_ref().map(|value| value.get_ref().0.clone())
+}
+
+pub fn list<T: Clone>(key: &List<T>) -> Option<Vec<T>> {
+    key.as_ref().map(|list| list.get_ref().iter().map(|item| item.0.clone()).collect())
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct File {
+    pub circuit_breaker: Policy,
+    pub upstreams: Named<Upstream>,
+    pub kernel: Kernel,
+    pub kubernetes: Kubernetes,
+    pub admin: Admin,
+    pub limits: Limits,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table of circuit settings")]
+pub struct Policy {
+    pub enabled: Key<bool>,
+    pub liveness: Key<Liveness>,
+    pub failure_threshold: Key<Count>,
+    pub success_threshold: Key<Count>,
+    #[serde(alias = "check_after")]
+    pub reset_timeout: Key<Seconds<0>>,
+    pub max_reset_timeout: Key<Seconds<0>>,
+    pub break_on: List<Class>,
+    pub connect_timeout: Key<Seconds>,
+    pub timeout: Key<Seconds>,
+    pub max_retry_after: Key<Seconds>,
+    pub refuse: Key<Refuse>,
+    pub leaky: Leaky,
+    pub rate: Rate,
+    pub overrides: Named<Policy>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(
+    default,
+    deny_unknown_fields,
+    expecting = "a table such as { rate = 1.0, threshold = 10.0 }"
+)]
+pub struct Leaky {
+    pub rate: Key<Amount>,
+    pub capacity: Key<Amount>,
+    pub threshold: Key<Amount>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(
+    default,
+    deny_unknown_fields,
+    expecting = "a table such as { failure_percent = 50, window = 10 }"
+)]
+pub struct Rate {
+    pub failure_percent: Key<Amount<100>>,
+    pub window: Key<Seconds>,
+    pub min_calls: Key<Count>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table such as [upstreams.NAME]")]
+pub struct Upstream {
+    pub listen: Key<SocketAddr>,
+    pub endpoints: Vec<Spanned<String>>,
+    pub fallback: Vec<Spanned<String>>,
+    pub min_pool_size: Key<Count>,
+    pub retries: Key<Count<0>>,
+    pub max_in_flight: Key<Count>,
+    pub ca_file: Key<PathBuf>,
+    pub http2: Key<bool>,
+    pub probe: Option<Probe>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(
+    default,
+    deny_unknown_fields,
+    expecting = "a table such as { path = \"/\", interval = 10 }"
+)]
+pub struct Probe {
+    pub method: Key<Method>,
+    pub path: Key<String>,
+    pub headers: Named<Scalar<String>>,
+    pub interval: Key<Seconds<10>>,
+    pub timeout: Key<Seconds>,
+    pub verify: Key<bool>,
+    pub expect: List<StatusCode>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Kernel {
+    pub cgroup: Key<CgroupChoice>,
+    pub discover: Key<bool>,
+    pub never_refuse: List<Range>,
+    pub xdp: List<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Kubernetes {
+    pub namespaces: List<String>,
+    pub exclude_namespaces: List<String>,
+    pub selector: Key<String>,
+    pub quorum: Key<Count>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Admin {
+    pub listen: Key<OrOff<SocketAddr>>,
+    pub socket: Key<OrOff<PathBuf>>,
+    pub token_file: Key<PathBuf>,
+    pub allowed_hosts: List<String>,
+    pub nora_metrics: Key<bool>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Limits {
+    /// hyper's buffer cannot be smaller.
+    pub max_header_bytes: Key<Count<8192>>,
+    pub header_timeout: Key<Seconds>,
+    pub idle_timeout: Key<Seconds>,
+    pub stall_timeout: Key<Seconds>,
+    pub max_connections: Key<Count>,
+    pub drain_timeout: Key<Seconds<0>>,
+}

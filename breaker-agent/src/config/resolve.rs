@@ -1,0 +1,201 @@
+//! From the raw file, the environment and the flags to a [`Config`].
+
+use std::{
+    collections::HashMap,
+    io::ErrorKind,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use breaker_core::{NeverRefuse, Range};
+
+use super::{
+    Admin, Config, ConfigError, DEFAULT_SOCKET, Kernel, Kubernetes, Limits, Mode, Source, Token,
+    document::{Document, Problem},
+    lint,
+    policy::Layered,
+    raw::{self, get, list},
+    upstreams,
+};
+
+const DEFAULT_ADMIN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);
+
+pub fn resolve(source: &Source, text: &str) -> Result<Config, ConfigError> {
+    let document = Document::new(source.path.as_deref(), text);
+    let mut warnings = Vec::new();
+    let built = document.parse(&mut warnings).and_then(|file| build(source, &file, &mut warnings));
+    let mut config = built.map_err(|problem| document.error(problem))?;
+    let hidden = warnings.len().saturating_sub(lint::MAX_WARNINGS);
+    // Those about other programs' tables come first and matter least.
+    config.warnings = document.describe(&warnings[hidden..]);
+    config.warnings.extend((hidden > 0).then(|| format!("and {hidden} more warnings")));
+    Ok(config)
+}
+
+fn build(
+    source: &Source,
+    file: &raw::File,
+    warnings: &mut Vec<Problem>,
+) -> Result<Config, Problem> {
+    let global = Layered::global(source, &file.circuit_breaker, warnings)?;
+    let upstreams = upstreams::resolve(source, file, &global, warnings)?;
+    let config = Config {
+        defaults: global.finish(),
+        kernel: kernel(source, &file.kernel, upstreams.is_empty(), warnings),
+        kubernetes: kubernetes(&file.kubernetes),
+        admin: admin(source, &file.admin, warnings)?,
+        limits: limits(&file.limits),
+        upstreams,
+        warnings: Vec::new(),
+    };
+    check_ports(file, config.admin.listen)?;
+    warnings.extend(lint::whole(&config, file));
+    Ok(config)
+}
+
+fn kernel(
+    source: &Source,
+    table: &raw::Kernel,
+    nothing_listed: bool,
+    warnings: &mut Vec<Problem>,
+) -> Kernel {
+    if let (Some(place), Some(flag)) = (&table.cgroup, &source.cgroup)
+        && place.get_ref().0 != *flag
+    {
+        warnings.push(Problem::at(
+            place,
+            "has no effect, since --cgroup or BREAKER_CGROUP overrides it",
+        ));
+    }
+    let environment = &source.environment;
+    let api_server = environment.get("KUBERNETES_SERVICE_HOST").and_then(|host| {
+        let port = environment.get("KUBERNETES_SERVICE_PORT").and_then(|port| port.parse().ok());
+        Some(Range { network: host.parse::<IpAddr>().ok()?.into(), port })
+    });
+    let mut xdp = list(&table.xdp).unwrap_or_default();
+    xdp.sort();
+    xdp.dedup();
+    Kernel {
+        cgroup: source.cgroup.clone().or(get(&table.cgroup)),
+        discover: get(&table.discover).unwrap_or(source.mode == Mode::Exec && nothing_listed),
+        never_refuse: NeverRefuse(
+            list(&table.never_refuse).into_iter().flatten().chain(api_server).collect(),
+        ),
+        xdp,
+    }
+}
+
+fn kubernetes(table: &raw::Kubernetes) -> Kubernetes {
+    let names =
+        |key| Some(list::<String>(key)?.iter().map(|name| name.to_lowercase()).collect::<Vec<_>>());
+    let namespaces = names(&table.namespaces).unwrap_or_default();
+    // Whoever names kube-system means it.
+    let usual = namespaces.is_empty().then(|| "kube-system".to_owned());
+    Kubernetes {
+        exclude_namespaces: names(&table.exclude_namespaces).unwrap_or(usual.into_iter().collect()),
+        namespaces,
+        selector: get(&table.selector).unwrap_or_default(),
+        quorum: get(&table.quorum).map_or(2, |count| count.0 as usize),
+    }
+}
+
+fn admin(
+    source: &Source,
+    table: &raw::Admin,
+    warnings: &mut Vec<Problem>,
+) -> Result<Admin, Problem> {
+    // Several `exec` may run at once, so they open only what they are told to.
+    let defaults = source.mode != Mode::Exec;
+    let in_file = get(&table.socket).map(|socket| socket.0.map(|path| source.beside_file(&path)));
+    if let Some(place) = table
+        .socket
+        .as_ref()
+        .filter(|_| source.socket.is_some() && in_file.as_ref() != Some(&source.socket))
+    {
+        warnings.push(Problem::at(
+            place,
+            "has no effect, since --socket or BREAKER_SOCKET overrides it",
+        ));
+    }
+    Ok(Admin {
+        listen: get(&table.listen).map_or(defaults.then_some(DEFAULT_ADMIN), |listen| listen.0),
+        socket: source
+            .socket
+            .clone()
+            .or(in_file.unwrap_or(defaults.then(|| DEFAULT_SOCKET.into()))),
+        token: token(source, table, warnings)?,
+        allowed_hosts: list(&table.allowed_hosts).unwrap_or_default(),
+        nora_metrics: get(&table.nora_metrics).unwrap_or(false),
+    })
+}
+
+fn token(
+    source: &Source,
+    table: &raw::Admin,
+    warnings: &mut Vec<Problem>,
+) -> Result<Option<Token>, Problem> {
+    let Some(place) = &table.token_file else { return Ok(None) };
+    let path = source.beside_file(&place.get_ref().0);
+    let problem = |why: String| Problem::at(place, format!("{}: {why}", path.display()));
+    match std::fs::read_to_string(&path) {
+        Ok(text) => {
+            let token = text.trim_start_matches('\u{feff}').trim();
+            if token.is_empty() || !token.chars().all(|c| c.is_ascii_graphic()) {
+                return Err(problem(
+                    "the file must hold one word of ASCII; try `openssl rand -hex 24`".into(),
+                ));
+            }
+            Ok(Some(Token(token.into())))
+        }
+        Err(error) if error.kind() == ErrorKind::PermissionDenied && source.mode == Mode::Check => {
+            warnings.push(problem("not checked, since this user may not read it".into()));
+            Ok(None)
+        }
+        Err(error) => Err(problem(format!("{error}; create it, or remove token_file"))),
+    }
+}
+
+fn limits(table: &raw::Limits) -> Limits {
+    let seconds = |key: &raw::Key<super::Seconds>, usual| {
+        get(key).map_or(Duration::from_secs(usual), |value| value.0)
+    };
+    Limits {
+        max_header_bytes: get(&table.max_header_bytes).map_or(65_536, |count| count.0 as usize),
+        header_timeout: seconds(&table.header_timeout, 10),
+        idle_timeout: seconds(&table.idle_timeout, 75),
+        stall_timeout: seconds(&table.stall_timeout, 60),
+        max_connections: get(&table.max_connections).map_or(16_384, |count| count.0 as usize),
+        // Kubernetes waits 30 s before it kills.
+        drain_timeout: get(&table.drain_timeout).map_or(Duration::from_secs(25), |value| value.0),
+    }
+}
+
+fn check_ports(file: &raw::File, admin: Option<SocketAddr>) -> Result<(), Problem> {
+    let mut taken = HashMap::<u16, Vec<(IpAddr, String)>>::new();
+    if let Some(admin) = admin {
+        taken.insert(admin.port(), vec![(admin.ip(), "the admin port".into())]);
+    }
+    let mut ports: Vec<_> = file
+        .upstreams
+        .iter()
+        .filter_map(|(name, table)| Some((name, table.listen.as_ref()?)))
+        .collect();
+    ports.sort_by_key(|(_, place)| place.span().start);
+    for (name, place) in ports {
+        let listen = place.get_ref().0;
+        if listen.port() == 0 {
+            return Err(Problem::at(place, "clients could not find port 0; choose a port"));
+        }
+        let others = taken.entry(listen.port()).or_default();
+        let clashes =
+            |ip: &IpAddr| *ip == listen.ip() || ip.is_unspecified() || listen.ip().is_unspecified();
+        if let Some((_, other)) = others.iter().find(|(ip, _)| clashes(ip)) {
+            return Err(Problem::at(
+                place,
+                format!("port {} is taken by {other}; give each its own", listen.port()),
+            ));
+        }
+        others.push((listen.ip(), format!("upstream {}", name.get_ref())));
+    }
+    Ok(())
+}

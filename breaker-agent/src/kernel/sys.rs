@@ -1,0 +1,135 @@
+//! The calls that no safe wrapper covers. All of the agent's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::CStr,
+    fs::File,
+    io::{self, Write},
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::process::CommandExt,
+    },
+    process::Command,
+};
+
+use nix::{
+    errno::Errno,
+    libc,
+    sys::{
+        resource::{Resource, setrlimit},
+        signal::SigSet,
+    },
+    unistd::{Gid, Uid, setgid, setgroups, setuid},
+};
+use socket2::{Domain, Socket, Type};
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// Lets aya copy a plain type in and out of a map.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug)]
+pub struct Plain<T>(pub T);
+
+// SAFETY: `bytemuck::Pod` promises what aya needs: no padding, and any bytes are a valid value.
+unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
+
+/// Waits for a descriptor that is read by other means.
+#[derive(Debug)]
+pub struct Readable(AsyncFd<OwnedFd>);
+
+impl Readable {
+    pub fn of(source: &impl AsFd) -> io::Result<Self> {
+        let copy = source.as_fd().try_clone_to_owned()?;
+        // SAFETY: it owns `copy`, which nothing else can close or replace.
+        Ok(Self(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?))
+    }
+
+    /// Returns when something new has arrived. Read all of it before waiting again.
+    pub async fn arrival(&self) {
+        match self.0.readable().await {
+            Ok(mut ready) => ready.clear_ready(),
+            // The runtime is shutting down.
+            Err(_) => std::future::pending().await,
+        }
+    }
+}
+
+/// The cookie of this process's network namespace.
+pub fn netns_cookie() -> io::Result<u64> {
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let socket = Socket::new(Domain::UNIX, Type::DGRAM, None)?;
+    let (mut cookie, mut length) = (0_u64, size_of::<u64>() as libc::socklen_t);
+    // SAFETY: `cookie` is `length` bytes long, and both outlive the call.
+    Errno::result(unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            SO_NETNS_COOKIE,
+            (&raw mut cookie).cast(),
+            &raw mut length,
+        )
+    })?;
+    Ok(cookie)
+}
+
+/// An interface's driver. `/sys` would answer for the namespace that mounted it, not for ours.
+pub fn driver_of(interface: &str) -> io::Result<String> {
+    const ETHTOOL_GDRVINFO: u32 = 3;
+    // `struct ethtool_drvinfo`: the command, then the driver's name, in 196 bytes.
+    let mut info = [0_u32; 49];
+    info[0] = ETHTOOL_GDRVINFO;
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: info.as_mut_ptr().cast() },
+    };
+    for (slot, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(interface.bytes()) {
+        *slot = byte as libc::c_char;
+    }
+    let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
+    // SAFETY: `request` names an interface and points at `info`, which has the size the kernel fills.
+    Errno::result(unsafe {
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request)
+    })?;
+    let name = CStr::from_bytes_until_nul(bytemuck::cast_slice(&info[1..])).unwrap_or_default();
+    Ok(name.to_string_lossy().into_owned())
+}
+
+/// Gives freed heap back to the kernel, after work that is large and rare.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes a plain number and touches only the allocator's own state.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
+/// What a child does to itself before it runs its program.
+#[derive(Debug, Default)]
+pub struct ChildSetup {
+    /// The `cgroup.procs` of the cgroup to join.
+    pub cgroup: Option<File>,
+    /// The soft and hard limits on open files.
+    pub open_files: Option<(u64, u64)>,
+    pub user: Option<(Uid, Gid, Vec<Gid>)>,
+}
+
+impl ChildSetup {
+    pub fn apply_to(mut self, command: &mut Command) {
+        let setup = move || {
+            SigSet::empty().thread_set_mask()?;
+            if let Some(procs) = &mut self.cgroup {
+                procs.write_all(b"0")?;
+            }
+            if let Some((soft, hard)) = self.open_files {
+                setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
+            }
+            if let Some((uid, gid, groups)) = &self.user {
+                setgroups(groups)?;
+                setgid(*gid)?;
+                setuid(*uid)?;
+            }
+            Ok(())
+        };
+        // SAFETY: between fork and exec it only makes system calls, with no allocation or lock.
+        unsafe { command.pre_exec(setup) };
+    }
+}

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    breaker_agent::cli::main()
+}

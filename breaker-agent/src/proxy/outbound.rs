@@ -1,0 +1,178 @@
+//! A client's request, made ready for any endpoint. It knows whether it may be sent again.
+
+use std::rc::Rc;
+
+use hyper::{
+    HeaderMap, Method, Request, StatusCode, Version,
+    body::{Body, Incoming},
+    header::{self, HeaderName, HeaderValue},
+    http::uri::PathAndQuery,
+    upgrade::OnUpgrade,
+};
+
+use super::{
+    headers,
+    upload::{Progress, Stage, Upload},
+};
+use crate::transport::{Connector, Failure, Sender};
+
+const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+
+pub struct Outbound {
+    method: Method,
+    path: PathAndQuery,
+    headers: HeaderMap,
+    /// `None` once an attempt has taken it.
+    body: Option<Upload>,
+    /// `None` if there is no body.
+    pub progress: Option<Rc<Progress>>,
+    /// The host that the client called the proxy by.
+    pub host: Option<HeaderValue>,
+    /// The client's connection, if it asks to switch protocols.
+    pub upgrade: Option<OnUpgrade>,
+}
+
+impl Outbound {
+    pub fn new(mut request: Request<Incoming>, peer: &HeaderValue) -> Result<Self, Failure> {
+        // TRACE would echo the endpoint's credentials.
+        if matches!(*request.method(), Method::CONNECT | Method::TRACE) {
+            return Err(Failure::Client(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "CONNECT and TRACE are not proxied; use this port as the server's URL",
+            ));
+        }
+        let switches =
+            headers::has_hop_by_hop(request.headers()) && strip_connection_headers(&mut request)?;
+        let upgrade = switches.then(|| hyper::upgrade::on(&mut request));
+        let (parts, body) = request.into_parts();
+        let mut headers = parts.headers;
+        let host = match parts.uri.authority() {
+            Some(authority) => {
+                authority.as_str().rsplit('@').next().and_then(|host| host.parse().ok())
+            }
+            None => headers.get(header::HOST).cloned(),
+        };
+        let path = match parts.uri.into_parts().path_and_query {
+            Some(path)
+                if path.as_str().starts_with('/')
+                    || (path == "*" && parts.method == Method::OPTIONS) =>
+            {
+                path
+            }
+            // `http://host?query` has a query and no path.
+            Some(path) if path.as_str().starts_with('?') => {
+                format!("/{}", path.as_str()).parse().unwrap_or(path)
+            }
+            _ => {
+                return Err(Failure::Client(
+                    StatusCode::BAD_REQUEST,
+                    "the request's target must be a path",
+                ));
+            }
+        };
+
+        if parts.version == Version::HTTP_2 && headers.contains_key(header::COOKIE) {
+            // HTTP/2 may split cookies, and HTTP/1 may not.
+            headers.insert(
+                header::COOKIE,
+                headers::join(headers.get_all(header::COOKIE).iter(), "; "),
+            );
+        }
+        let via = HeaderValue::from_static(match parts.version {
+            Version::HTTP_10 => "1.0 breaker-agent",
+            Version::HTTP_2 => "2 breaker-agent",
+            _ => "1.1 breaker-agent",
+        });
+        headers::append(&mut headers, header::VIA, &via, ", ");
+        headers::append(&mut headers, FORWARDED_FOR, peer, ", ");
+        headers.insert(FORWARDED_PROTO, HeaderValue::from_static("http"));
+        match &host {
+            Some(host) => headers.insert(FORWARDED_HOST, host.clone()),
+            None => headers.remove(FORWARDED_HOST),
+        };
+        let body = Upload::new(body);
+        Ok(Self {
+            method: parts.method,
+            path,
+            headers,
+            progress: body.progress().cloned(),
+            body: Some(body),
+            host,
+            upgrade,
+        })
+    }
+
+    /// Whether nothing of it has been sent, or sending it twice does no harm.
+    pub fn can_be_sent(&self) -> bool {
+        self.body.is_some() || (self.progress.is_none() && self.method.is_idempotent())
+    }
+
+    pub fn is_endless(&self) -> bool {
+        self.progress.is_some() && headers::is_endless(&self.headers)
+    }
+
+    pub fn request_for(
+        &mut self,
+        connector: &Connector,
+        sender: &Sender<Upload>,
+    ) -> Result<Request<Upload>, Failure> {
+        let mut request = Request::new(self.body.take().unwrap_or_default());
+        *request.method_mut() = self.method.clone();
+        *request.headers_mut() = self.headers.clone();
+        connector.address(&mut request, &self.path, sender)?;
+        connector.authorize(&mut request);
+        let Some(progress) = &self.progress else { return Ok(request) };
+        progress.enter(Stage::AwaitingEndpoint);
+        if let Sender::Http2(_) = sender {
+            // hyper shows no interim response of HTTP/2, whose flow control does the same job.
+            request.headers_mut().remove(header::EXPECT);
+            return Ok(request);
+        }
+        if request.body().size_hint().exact().is_none() {
+            request
+                .headers_mut()
+                .insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
+        if headers::has_item(request.headers(), header::EXPECT, "100-continue") {
+            Upload::await_continue(&mut request);
+        }
+        Ok(request)
+    }
+
+    /// For a request that never left.
+    pub fn take_back(&mut self, request: Request<Upload>) {
+        self.body = Some(request.into_body());
+    }
+}
+
+/// Leaves only what the next hop needs too. Says whether the request asks to switch protocols.
+fn strip_connection_headers(request: &mut Request<Incoming>) -> Result<bool, Failure> {
+    let is_http11 = request.version() == Version::HTTP_11;
+    let headers = request.headers_mut();
+    if headers::items(headers, header::TRANSFER_ENCODING)
+        .any(|coding| !coding.eq_ignore_ascii_case("chunked"))
+    {
+        return Err(Failure::Client(
+            StatusCode::NOT_IMPLEMENTED,
+            "the only transfer coding is chunked",
+        ));
+    }
+    let takes_trailers = headers::has_item(headers, header::TE, "trailers");
+    // A tunnel of h2c would carry requests past every rule here.
+    let switches = is_http11
+        && headers::has_item(headers, header::CONNECTION, "upgrade")
+        && !headers::has_item(headers, header::UPGRADE, "h2c");
+    let protocol = headers.get(header::UPGRADE).filter(|_| switches).cloned();
+    headers::remove_hop_by_hop(headers);
+    if takes_trailers {
+        headers.insert(header::TE, HeaderValue::from_static("trailers"));
+    }
+    Ok(protocol.map(|protocol| keep_upgrade(headers, protocol)).is_some())
+}
+
+pub fn keep_upgrade(headers: &mut HeaderMap, protocol: HeaderValue) {
+    headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+    headers.insert(header::UPGRADE, protocol);
+}

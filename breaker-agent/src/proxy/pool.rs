@@ -1,0 +1,109 @@
+//! One worker's idle connections to endpoints.
+
+use std::{
+    cell::RefCell,
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use rustc_hash::FxHashMap;
+use tokio::time::Instant;
+
+use super::{alarm::Alarm, upload::Upload};
+use crate::{
+    engine::{Endpoint, Engine, Resolution},
+    transport::{self, Failure, Purpose, Sender},
+};
+
+/// Below the 60 s of most servers and load balancers, so that we are the side that closes.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(45);
+const MAX_IDLE: usize = 256;
+
+/// The use of a connection for one request.
+pub struct Link {
+    pub sender: Sender<Upload>,
+    pub address: SocketAddr,
+    pub alarm: Alarm,
+    /// When it was last handed out.
+    used: Instant,
+    /// The endpoint's count of resolutions when `address` was last known to be among them.
+    resolutions: u32,
+}
+
+impl Link {
+    pub async fn open(
+        engine: Arc<Engine>,
+        endpoint: Arc<Endpoint>,
+        purpose: Purpose,
+    ) -> Result<Self, Failure> {
+        let resolutions = endpoint.live.resolutions.load(Relaxed);
+        let (stream, address) = transport::dial(&engine, &endpoint).await?;
+        let sender = transport::handshake(stream, &endpoint, purpose).await?;
+        Ok(Self { sender, address, alarm: Alarm::default(), used: Instant::now(), resolutions })
+    }
+
+    /// Traffic follows a name, so a connection to an address that it has left is not used again.
+    fn is_current(&mut self, endpoint: &Endpoint) -> bool {
+        let resolutions = endpoint.live.resolutions.load(Relaxed);
+        std::mem::replace(&mut self.resolutions, resolutions) == resolutions
+            || matches!(&*endpoint.live.resolution.borrow(), Resolution::Found(addresses) if addresses.contains(&self.address))
+    }
+
+    /// Another use of an HTTP/2 connection.
+    fn share(&self) -> Option<Self> {
+        let Sender::Http2(sender) = &self.sender else { return None };
+        Some(Self { sender: Sender::Http2(sender.clone()), alarm: Alarm::default(), ..*self })
+    }
+}
+
+/// By connector. An HTTP/2 connection stays in its pool while it is used.
+#[derive(Default)]
+pub struct Pools(RefCell<FxHashMap<u64, Vec<Link>>>);
+
+impl Pools {
+    pub fn take(&self, endpoint: &Endpoint, now: Instant) -> Option<Link> {
+        let mut pools = self.0.borrow_mut();
+        let pool = pools.get_mut(&endpoint.connector.id)?;
+        // The most recently used is the least likely to have been closed.
+        while let Some(mut link) = pool.pop() {
+            if link.sender.is_ready() && link.is_current(endpoint) {
+                link.used = now;
+                pool.extend(link.share());
+                return Some(link);
+            }
+        }
+        None
+    }
+
+    /// Lets other requests use a new HTTP/2 connection at once.
+    pub fn offer(&self, endpoint: &Endpoint, link: &Link) {
+        if let Some(shared) = link.share() {
+            self.0.borrow_mut().insert(endpoint.connector.id, vec![shared]);
+        }
+    }
+
+    /// Takes back an HTTP/1 connection whose exchange is complete.
+    pub fn give_back(&self, endpoint: &Endpoint, link: Link) {
+        if matches!(link.sender, Sender::Http1(_)) && !link.sender.is_closed() {
+            let mut pools = self.0.borrow_mut();
+            let pool = pools.entry(endpoint.connector.id).or_default();
+            if pool.len() < MAX_IDLE {
+                pool.push(link);
+            }
+        }
+    }
+
+    /// After a timeout the other connections are suspect too. A new one finds a dead host within
+    /// `connect_timeout`, where each of these would wait out `timeout`.
+    pub fn discard(&self, endpoint: &Endpoint) {
+        self.0.borrow_mut().remove(&endpoint.connector.id);
+    }
+
+    pub fn sweep(&self) {
+        self.0.borrow_mut().retain(|_, pool| {
+            pool.retain(|link| !link.sender.is_closed() && link.used.elapsed() < IDLE_TIMEOUT);
+            !pool.is_empty()
+        });
+    }
+}

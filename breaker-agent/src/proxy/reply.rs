@@ -1,0 +1,82 @@
+//! The proxy's own answers: plain text, with a `Proxy-Status` header (RFC 9209).
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use hyper::{
+    HeaderMap, Response, StatusCode,
+    body::Bytes,
+    header::{CONTENT_TYPE, HeaderName, HeaderValue, RETRY_AFTER},
+};
+
+use super::download::Payload;
+use crate::{
+    clock,
+    engine::{Endpoint, Routing, Upstream},
+    transport::Failure,
+};
+
+const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
+const PLAIN_TEXT: HeaderValue = HeaderValue::from_static("text/plain; charset=utf-8");
+const UNAVAILABLE: HeaderValue =
+    HeaderValue::from_static("breaker-agent; error=destination_unavailable");
+const LIMIT_REACHED: HeaderValue =
+    HeaderValue::from_static("breaker-agent; error=connection_limit_reached");
+
+/// Written by the accepting thread, which runs no HTTP.
+pub const TOO_MANY_CONNECTIONS: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\n\
+    proxy-status: breaker-agent; error=connection_limit_reached\r\n\
+    retry-after: 1\r\nconnection: close\r\ncontent-type: text/plain\r\ncontent-length: 45\r\n\r\n\
+    breaker-agent is at limits.max_connections.\r\n";
+
+/// No endpoint is usable. `spare` is a map whose memory can be used again.
+pub fn reject(upstream: &Upstream, routing: &Routing, spare: HeaderMap) -> Response<Payload> {
+    upstream.stops.proxy.stopped.fetch_add(1, Relaxed);
+    let blocked = routing.rotation.blocked.as_ref();
+    let text = routing.rejection.get_or_init(|| match blocked {
+        Some(blocked) => format!(
+            "circuit open for {}: {}\n",
+            routing.endpoints[blocked.index].target, blocked.reason
+        )
+        .into(),
+        None => {
+            format!("circuit half-open for {}: a trial is under way\n", routing.config.name).into()
+        }
+    });
+    let mut response = plain(StatusCode::SERVICE_UNAVAILABLE, UNAVAILABLE, text.clone(), spare);
+    response
+        .headers_mut()
+        .insert(RETRY_AFTER, blocked.map_or(1, |blocked| blocked.retry_after(clock::now())).into());
+    response
+}
+
+pub fn shed(upstream: &Upstream, routing: &Routing) -> Response<Payload> {
+    upstream.shed.fetch_add(1, Relaxed);
+    let text = format!("upstream {} is at its max_in_flight\n", routing.config.name);
+    let mut response =
+        plain(StatusCode::SERVICE_UNAVAILABLE, LIMIT_REACHED, text.into(), HeaderMap::new());
+    response.headers_mut().insert(RETRY_AFTER, 1.into());
+    response
+}
+
+pub fn failure(failure: &Failure, endpoint: Option<&Endpoint>) -> Response<Payload> {
+    let (status, error) = failure.answer();
+    let text = endpoint
+        .map_or(format!("{failure}\n"), |endpoint| format!("{}: {failure}\n", endpoint.target));
+    let proxy_status =
+        format!("breaker-agent; error={error}").parse().expect("an error type is a token");
+    plain(status, proxy_status, text.into(), HeaderMap::new())
+}
+
+fn plain(
+    status: StatusCode,
+    proxy_status: HeaderValue,
+    text: Bytes,
+    mut headers: HeaderMap,
+) -> Response<Payload> {
+    headers.clear();
+    headers.insert(CONTENT_TYPE, PLAIN_TEXT);
+    headers.insert(PROXY_STATUS, proxy_status);
+    let mut response = Response::new(text.into());
+    (*response.status_mut(), *response.headers_mut()) = (status, headers);
+    response
+}
