@@ -1,0 +1,129 @@
+//! Round robin, fallback, and requests that move.
+
+use breaker_tests::*;
+
+use crate::{A, B, C, statuses};
+
+fn served_by(count: usize) -> Vec<String> {
+    (0..count).map(|_| proxy_get("/").text()).collect()
+}
+
+fn two_mirrors(upstream: &str) -> (Agent, Server, Server, Lab) {
+    let lab = Lab::new();
+    let (a, b) = (Server::start(A), Server::start(B));
+    let policy = "failure_threshold = 100\ntimeout = 0.5\nconnect_timeout = 0.3";
+    (lab.agent(&Lab::proxied(&[&a.url, &b.url], policy, upstream)), a, b, lab)
+}
+
+#[test]
+fn the_fallback_joins_while_the_pool_is_too_small_and_stays_for_the_trial() {
+    let lab = Lab::new();
+    let [a, b, c] = [A, B, C].map(Server::start);
+    let pool = format!("fallback = [{:?}]\nmin_pool_size = 2\nretries = 0", c.url);
+    let agent = lab.agent(&Lab::proxied(&[&a.url, &b.url], "reset_timeout = 3", &pool));
+    assert_eq!(served_by(4), [A, B, A, B]);
+
+    b.answer(500);
+    assert_eq!(statuses(&["/"; 6]), [200, 500, 200, 500, 200, 500]);
+    assert_eq!(served_by(4), [A, C, A, C]);
+
+    b.answer_after(200, ms(1500));
+    agent.await_state(1, "half_open");
+    together(2, |index| match index {
+        0 => _ = until("B gets its trial", || proxy_get("/").text() == B),
+        _ => {
+            until("the trial runs", || b.requests() == 6);
+            assert_eq!(
+                [0, 1, 2].map(|index| agent.endpoint(index)["active"] == true),
+                [true, false, true]
+            );
+        }
+    });
+    b.answer(200);
+    agent.await_state(1, "closed");
+    let order = served_by(4);
+    assert!(order == [A, B, A, B] || order == [B, A, B, A], "{order:?}");
+
+    [a, b, c].iter().for_each(|server| server.answer_as(Some("/status/500")));
+    until("all are open", || proxy_get("/").status == 503);
+    assert_eq!(agent.metric("breaker_pool_size", &[]), 0.0);
+}
+
+#[test]
+fn a_client_does_not_notice_one_bad_mirror() {
+    let (agent, a, _b, lab) = two_mirrors("");
+    a.answer(502);
+    assert_eq!(served_by(2), [B, B]);
+    a.hang();
+    assert_eq!(served_by(2), [B, B]);
+    drop(a);
+    assert_eq!(served_by(2), [B, B]);
+    lab.black_hole(A);
+    assert_eq!(served_by(2), [B, B]);
+    assert_eq!(agent.metric("breaker_retries_total", &[]), 4.0);
+}
+
+#[test]
+fn a_first_request_moves_to_the_fallback() {
+    let lab = Lab::new();
+    let c = Server::start(C);
+    let _agent = lab.agent(&Lab::proxied(
+        &["http://192.0.2.10"],
+        "",
+        &format!("fallback = [\"{}/base/\"]", c.url),
+    ));
+    assert_eq!((proxy_get("/x?y").text().as_str(), c.last().target.as_str()), (C, "/base/x?y"));
+}
+
+#[test]
+fn what_was_sent_moves_only_if_it_is_idempotent_and_has_no_body() {
+    let (_agent, a, b, _lab) = two_mirrors("");
+    a.answer(500);
+    b.answer(500);
+    for (method, body, sends) in [
+        ("POST", "", 1),
+        ("POST", "x", 1),
+        ("PUT", "x", 1),
+        ("PATCH", "", 1),
+        ("DELETE", "", 2),
+        ("HEAD", "", 2),
+    ] {
+        assert_eq!(Http::connect(PROXY).request(method, "/", &[], body).status, 500);
+        assert_eq!(a.take_seen().len() + b.take_seen().len(), sends, "{method} {body:?}");
+    }
+}
+
+#[test]
+fn a_post_moves_with_its_body_if_nothing_was_sent() {
+    let (_agent, a, b, _lab) = two_mirrors("");
+    drop(a);
+    let digest = Http::connect(PROXY).request("POST", "/digest", &[], "abc").text();
+    assert_eq!((&digest[..8], b.requests()), ("ba7816bf", 1));
+}
+
+#[test]
+fn with_no_endpoint_left_the_last_answer_passes_as_it_is() {
+    let (_agent, a, b, _lab) = two_mirrors("retries = 5");
+    a.answer(500);
+    b.answer(503);
+    let reply = proxy_get("/");
+    assert_eq!((reply.status, reply.text().as_str(), reply.header("proxy-status")), (503, B, ""));
+    assert_eq!((a.requests(), b.requests()), (1, 1));
+    drop(a);
+    assert_eq!(served_by(2), [B, B], "an endpoint's own page outranks our 502");
+}
+
+#[test]
+fn max_in_flight_sheds_and_counts_nothing() {
+    let lab = Lab::new();
+    let server = Server::start(A);
+    let agent =
+        lab.agent(&Lab::proxied(&[&server.url], "failure_threshold = 1", "max_in_flight = 1"));
+    let mut streaming = Raw::send("GET /events/1000 HTTP/1.1\r\nHost: x\r\n\r\n");
+    streaming.read_head();
+    let shed = proxy_get("/");
+    assert_eq!((shed.status, shed.header("retry-after")), (503, "1"));
+    assert_eq!((agent.state(0).as_str(), agent.metric("breaker_shed_total", &[])), ("closed", 1.0));
+    drop(streaming);
+    until("the slot is free", || proxy_get("/").status == 200);
+}

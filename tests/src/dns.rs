@@ -1,0 +1,83 @@
+//! The lab's name server. Every answer has a TTL of one second.
+
+use std::{
+    collections::HashMap,
+    net::{IpAddr, UdpSocket},
+    sync::{Arc, Mutex},
+};
+
+use hickory_proto::{
+    op::{Message, ResponseCode},
+    rr::{RData, Record},
+};
+
+use crate::ms;
+
+#[derive(Default)]
+struct Zone {
+    names: HashMap<String, Vec<IpAddr>>,
+    down: bool,
+}
+
+pub struct Dns(Arc<Mutex<Zone>>);
+
+impl Dns {
+    pub fn start() -> Self {
+        let socket = UdpSocket::bind("127.0.0.53:53").unwrap();
+        socket.set_read_timeout(Some(ms(200))).unwrap();
+        let zone = Arc::new(Mutex::new(Zone::default()));
+        let watched = Arc::downgrade(&zone);
+        std::thread::spawn(move || {
+            let mut packet = [0; 1500];
+            while let Some(zone) = watched.upgrade() {
+                if let Ok((length, client)) = socket.recv_from(&mut packet)
+                    && let Some(answer) = zone.lock().unwrap().answer(&packet[..length])
+                {
+                    _ = socket.send_to(&answer, client);
+                }
+            }
+        });
+        Self(zone)
+    }
+
+    /// With no addresses, the name does not exist.
+    pub fn set(&self, name: &str, addresses: &[&str]) {
+        self.0
+            .lock()
+            .unwrap()
+            .names
+            .insert(format!("{name}."), addresses.iter().map(|ip| ip.parse().unwrap()).collect());
+    }
+
+    /// While it is down, it does not answer at all.
+    pub fn set_down(&self, down: bool) {
+        self.0.lock().unwrap().down = down;
+    }
+}
+
+impl Zone {
+    fn answer(&self, packet: &[u8]) -> Option<Vec<u8>> {
+        let request = Message::from_vec(packet).ok().filter(|_| !self.down)?;
+        let query = request.queries.first()?;
+        let mut response = Message::response(request.metadata.id, request.metadata.op_code);
+        response.metadata.recursion_available = true;
+        response.add_query(query.clone());
+        match self
+            .names
+            .get(&query.name().to_lowercase().to_string())
+            .filter(|addresses| !addresses.is_empty())
+        {
+            None => response.metadata.response_code = ResponseCode::NXDomain,
+            Some(addresses) => {
+                let data = addresses
+                    .iter()
+                    .map(|&ip| RData::from(ip))
+                    .filter(|data| data.record_type() == query.query_type());
+                response.add_answers(
+                    data.map(|data| Record::from_rdata(query.name().clone(), 1, data)),
+                );
+            }
+        }
+        response.to_vec().ok()
+    }
+}

@@ -1,0 +1,80 @@
+//! The rig for running the real binary on the real kernel.
+//!
+//! A [`Lab`] puts its thread into network and mount namespaces of its own, with no way out, and
+//! makes a cgroup to guard. The rig panics where it cannot go on, so a test never passes unrun.
+
+mod agent;
+mod client;
+mod dns;
+mod host;
+mod lab;
+mod process;
+mod server;
+mod tls;
+
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+pub use agent::{Agent, Launch};
+pub use client::{Http, Raw, Reply, get, pattern, proxy_get};
+pub use dns::Dns;
+pub use host::Host;
+pub use lab::{Dial, Lab};
+pub use process::{Process, run, sh};
+pub use server::{Seen, Server};
+pub use tls::Authority;
+
+/// The proxy port of [`Lab::proxied`] configs.
+pub const PROXY: &str = "127.0.0.1:4000";
+/// How long a condition may take. Generous, since the tests also run under emulation.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+
+pub fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+pub fn address(text: &str) -> SocketAddr {
+    text.parse().unwrap()
+}
+
+/// Waits until `condition` holds, and says how long that took.
+#[track_caller]
+pub fn until(what: &str, condition: impl FnMut() -> bool) -> Duration {
+    until_within(PATIENCE, what, condition)
+}
+
+#[track_caller]
+pub fn until_within(limit: Duration, what: &str, mut condition: impl FnMut() -> bool) -> Duration {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < limit, "waited {limit:?} in vain until {what}");
+        std::thread::sleep(ms(20));
+    }
+    start.elapsed()
+}
+
+/// Runs `work` on `count` threads that start together.
+pub fn together<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    let start = std::sync::Barrier::new(count);
+    std::thread::scope(|scope| {
+        let (start, work) = (&start, &work);
+        let run = |index| {
+            scope.spawn(move || {
+                start.wait();
+                work(index)
+            })
+        };
+        let threads: Vec<_> = (0..count).map(run).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+#[macro_export]
+macro_rules! assert_contains {
+    ($text:expr, $part:expr) => {{
+        let (text, part) = ($text.to_string(), $part.to_string());
+        assert!(text.contains(&part), "{part:?} is not in:\n{text}");
+    }};
+}
