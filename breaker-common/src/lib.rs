@@ -193,5 +193,6 @@ pub struct Caller {
 pub struct CallerRecord {
     pub refusals: u64,
     pub last: u64,
+    /// Empty where the kernel does not tell.
     pub command: [u8; 16],
 }

@@ -13,7 +13,7 @@ use aya_log_ebpf::debug;
 use breaker_common::{Attempt, Control, EVERYONE, Event, Key, Rule};
 
 use crate::{
-    maps,
+    maps::{self, Naming},
     verdict::{Decider, Rules, is_enforced},
 };
 
@@ -26,22 +26,44 @@ const MAX_CGROUP_DEPTH: i32 = 12;
 
 struct Refuse;
 
+// Newer kernels keep a process's name from a loader that lacks CAP_PERFMON, and reject a program
+// that could even speculatively ask for it. So each hook comes in a second form that does not.
+
 #[cgroup_sock_addr(connect4)]
 pub fn connect4(ctx: SockAddrContext) -> i32 {
-    // SAFETY: the kernel's context is valid for this run.
-    let request = unsafe { &*ctx.sock_addr };
-    answer(decide(&ctx, Key::from_wire4(request.user_ip4, request.user_port as u16)))
+    answer(decide(&ctx, requested4(&ctx), Naming::Named))
 }
 
 #[cgroup_sock_addr(connect6)]
 pub fn connect6(ctx: SockAddrContext) -> i32 {
+    answer(decide(&ctx, requested6(&ctx), Naming::Named))
+}
+
+#[cgroup_sock_addr(connect4)]
+pub fn connect4_nameless(ctx: SockAddrContext) -> i32 {
+    answer(decide(&ctx, requested4(&ctx), Naming::Nameless))
+}
+
+#[cgroup_sock_addr(connect6)]
+pub fn connect6_nameless(ctx: SockAddrContext) -> i32 {
+    answer(decide(&ctx, requested6(&ctx), Naming::Nameless))
+}
+
+#[inline(always)]
+fn requested4(ctx: &SockAddrContext) -> Key {
+    // SAFETY: the kernel's context is valid for this run.
+    let request = unsafe { &*ctx.sock_addr };
+    Key::from_wire4(request.user_ip4, request.user_port as u16)
+}
+
+#[inline(always)]
+fn requested6(ctx: &SockAddrContext) -> Key {
     // SAFETY: the kernel's context is valid for this run.
     let request = unsafe { &*ctx.sock_addr };
     // A copy of the whole array gets "dereference of modified ctx ptr" from the verifier.
     // SAFETY: a reference is valid and aligned.
     let word = |index: usize| unsafe { ptr::read_volatile(&request.user_ip6[index]) };
-    let ip = [word(0), word(1), word(2), word(3)];
-    answer(decide(&ctx, Key::from_wire6(ip, request.user_port as u16)))
+    Key::from_wire6([word(0), word(1), word(2), word(3)], request.user_port as u16)
 }
 
 #[inline(always)]
@@ -52,7 +74,7 @@ fn answer(refusal: Option<Refuse>) -> i32 {
 }
 
 #[inline(always)]
-fn decide(ctx: &SockAddrContext, everyone: Key) -> Option<Refuse> {
+fn decide(ctx: &SockAddrContext, everyone: Key, naming: Naming) -> Option<Refuse> {
     // SAFETY: the kernel's context is valid for this run, and `sk` is its union's only member.
     let (protocol, socket) =
         unsafe { ((*ctx.sock_addr).protocol, (*ctx.sock_addr).__bindgen_anon_1.sk) };
@@ -102,7 +124,7 @@ fn decide(ctx: &SockAddrContext, everyone: Key) -> Option<Refuse> {
             Some(decider) if decider.rule.has(Rule::EXEMPT) => return None,
             Some(decider) if is_enforced(decider.rule, control) => {
                 maps::increment(&mut maps::counters(&everyone)?.refused);
-                if maps::note_caller(&key, now) && key.scope != EVERYONE {
+                if maps::note_caller(&key, naming, now) && key.scope != EVERYONE {
                     maps::report(&attempt, Event::REFUSED, now);
                 }
                 debug!(ctx, "refused a connection to port {}", key.port());

@@ -121,9 +121,15 @@ pub fn note_reached(key: &Key, now: u64) {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Naming {
+    Named,
+    Nameless,
+}
+
 /// Notes that the current process was refused `key`, and says whether that is the first time.
 #[inline(always)]
-pub fn note_caller(key: &Key, now: u64) -> bool {
+pub fn note_caller(key: &Key, naming: Naming, now: u64) -> bool {
     let caller = Caller { key: *key, pid: bpf_get_current_pid_tgid() >> 32 };
     if let Some(record) = CALLERS.get_ptr_mut(caller) {
         // SAFETY: as in `last_reached`.
@@ -132,7 +138,8 @@ pub fn note_caller(key: &Key, now: u64) -> bool {
         record.last = now;
         return false;
     }
-    let command = bpf_get_current_comm().unwrap_or_default();
+    let command =
+        if naming == Naming::Named { bpf_get_current_comm().unwrap_or_default() } else { [0; 16] };
     let record = CallerRecord { refusals: 1, last: now, command };
     CALLERS.insert(caller, record, BPF_NOEXIST.into()).is_ok()
 }

@@ -83,16 +83,16 @@ pub fn socket_error(ctx: SockoptContext) -> i32 {
 
 #[inline(always)]
 fn live_attempt<T>(socket: *mut T) -> Option<&'static mut Attempt> {
-    if socket.is_null() {
-        return None;
-    }
     maps::attempt(socket, false).filter(|attempt| attempt.has(Attempt::LIVE))
 }
 
 #[inline(always)]
 fn on_socket_event(ctx: &SockOpsContext) -> Option<()> {
-    // SAFETY: the kernel's context is valid for this run, and `sk` is its union's only member.
-    let attempt = || live_attempt(unsafe { (*ctx.ops).__bindgen_anon_2.sk });
+    let attempt = || {
+        // SAFETY: the kernel's context is valid for this run, and `sk` is its union's only member.
+        let socket = unsafe { (*ctx.ops).__bindgen_anon_2.sk };
+        if socket.is_null() { None } else { live_attempt(socket) }
+    };
     match ctx.op() {
         BPF_SOCK_OPS_TCP_CONNECT_CB => {
             let attempt = attempt()?;

@@ -61,6 +61,9 @@ pub fn cargo<'a>(sh: &'a Shell, subcommand: &str) -> Result<Cmd<'a>> {
         // Socket storage needs BTF, which is made from the debug information.
         "-Cdebuginfo=2".into(),
         "-Clink-arg=--btf".into(),
+        // Otherwise small copies and fills become calls to loops that go byte by byte, and one of
+        // those compares pointers, which the verifier allows only with CAP_PERFMON.
+        "-Clink-arg=--disable-expand-memcpy-in-order".into(),
         format!("-Clinker={}", linker.display()),
         format!("--remap-path-prefix={}=.", root().display()),
         format!("--remap-path-prefix={cargo_home}=cargo"),

@@ -68,7 +68,7 @@ fn caller_row(caller: &Caller, now: &str) -> [Cell; 6] {
     let pod = caller.pod.clone().unwrap_or("-".into());
     [
         caller.pid.to_string(),
-        caller.command.clone(),
+        if caller.command.is_empty() { "?".into() } else { caller.command.clone() },
         caller.address.to_string(),
         caller.refused.to_string(),
         ago(&caller.last, now),

@@ -2,7 +2,7 @@
 
 use std::{fs::File, path::Path};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use aya::{
     Ebpf, EbpfLoader,
     maps::Map,
@@ -16,7 +16,7 @@ use nix::{
     sys::resource::{Resource, getrlimit, setrlimit},
 };
 
-use super::{Maps, OwnSockets, Plan, Reports, cgroup, sys, xdp::Interface};
+use super::{Maps, OwnSockets, Plan, Reports, cgroup, preflight, sys, xdp::Interface};
 
 /// Built from `breaker-ebpf` by `cargo xtask build`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/breaker.bpf.o");
@@ -27,6 +27,8 @@ const AS_LINK: CgroupAttachMode = CgroupAttachMode::Single;
 #[derive(Debug)]
 pub struct Hooks {
     object: Ebpf,
+    /// The IPv4 and IPv6 connect hooks, in the form that this kernel accepts from us.
+    connect: [&'static str; 2],
     /// Each attached interface, with its mode.
     pub interfaces: Vec<String>,
 }
@@ -49,9 +51,15 @@ impl Loaded {
             loader.map_max_entries("PODS", 1).map_max_entries("REACHED", 1);
         }
         let object = loader.load(OBJECT).context("the kernel did not accept the maps")?;
-        let mut hooks = Hooks { object, interfaces: Vec::new() };
+        let connect = if preflight::can_name_processes() {
+            ["connect4", "connect6"]
+        } else {
+            ["connect4_nameless", "connect6_nameless"]
+        };
+        let mut hooks = Hooks { object, connect, interfaces: Vec::new() };
         hooks
             .load_programs(plan)
+            .map_err(end_of_verifier_log)
             .context("the kernel did not accept the hooks; please report this, with `uname -r`")?;
 
         let log = debug.then(|| aya_log::EbpfLogger::init(&mut hooks.object)).transpose()?;
@@ -82,8 +90,8 @@ impl Hooks {
 
     fn load_programs(&mut self, plan: &Plan) -> Result<()> {
         if plan.cgroup.is_some() {
-            self.program::<CgroupSockAddr>("connect4")?.load()?;
-            self.program::<CgroupSockAddr>("connect6")?.load()?;
+            self.program::<CgroupSockAddr>(self.connect[0])?.load()?;
+            self.program::<CgroupSockAddr>(self.connect[1])?.load()?;
             self.program::<SockOps>("handshake")?.load()?;
             self.program::<CgroupSock>("release")?.load()?;
             self.program::<CgroupSockopt>("socket_error")?.load()?;
@@ -101,8 +109,8 @@ impl Hooks {
             self.program::<SockOps>("handshake")?.attach(&cgroup, AS_LINK)?;
             self.program::<CgroupSock>("release")?.attach(&cgroup, AS_LINK)?;
             self.program::<CgroupSockopt>("socket_error")?.attach(&cgroup, AS_LINK)?;
-            self.program::<CgroupSockAddr>("connect4")?.attach(&cgroup, AS_LINK)?;
-            self.program::<CgroupSockAddr>("connect6")?.attach(&cgroup, AS_LINK)?;
+            self.program::<CgroupSockAddr>(self.connect[0])?.attach(&cgroup, AS_LINK)?;
+            self.program::<CgroupSockAddr>(self.connect[1])?.attach(&cgroup, AS_LINK)?;
             Ok(())
         };
         attach_all().with_context(|| cannot_attach(path))
@@ -110,7 +118,7 @@ impl Hooks {
 
     /// Attaches the IPv4 connect hook alone, until the link is dropped.
     pub(super) fn attach_briefly(&mut self, path: &Path) -> Result<CgroupSockAddrLink> {
-        let program = self.program::<CgroupSockAddr>("connect4")?;
+        let program = self.program::<CgroupSockAddr>(self.connect[0])?;
         let link =
             program.attach(File::open(path)?, AS_LINK).with_context(|| cannot_attach(path))?;
         Ok(program.take_link(link)?)
@@ -163,4 +171,11 @@ fn loader_without_kernel_types<'a>() -> Result<EbpfLoader<'a>> {
     let loader = EbpfLoader::new();
     setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
     Ok(loader)
+}
+
+/// The log runs to thousands of lines, and the complaint is near its end.
+fn end_of_verifier_log(error: anyhow::Error) -> anyhow::Error {
+    let text = format!("{error:#}");
+    let lines: Vec<_> = text.lines().collect();
+    anyhow!("{}", lines[lines.len().saturating_sub(12)..].join("\n"))
 }

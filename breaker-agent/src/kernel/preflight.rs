@@ -42,6 +42,12 @@ pub fn helper() -> Result<String> {
     judge_kernel(&uname()?.release().to_string_lossy(), supported)
 }
 
+/// Whether the hooks may read a refused process's name. Newer kernels want CAP_PERFMON for that.
+pub fn can_name_processes() -> bool {
+    is_helper_supported(ProgramType::CgroupSockAddr, BpfHelper::BPF_FUNC_get_current_comm)
+        .unwrap_or(false)
+}
+
 fn judge_kernel(release: &str, has_helper: bool) -> Result<String> {
     if !has_helper {
         bail!(

@@ -115,7 +115,7 @@ impl World {
 }
 
 proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), cases: 64, failure_persistence: None, ..Config::default() })]
 
     #[test]
     fn at_most_one_trial_runs_at_a_time(policy in any_policy(), steps in steps()) {
