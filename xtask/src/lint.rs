@@ -32,5 +32,5 @@ pub fn run(sh: &Shell) -> Result<()> {
         "breaker-agent/dashboard/dashboard.js",
     );
     cmd!(sh, "oxlint --deny-warnings {script}").run()?;
-    Ok(cmd!(sh, "tsc --noEmit --allowJs --checkJs --strict --target es2022 --lib es2023,dom,dom.iterable {script}").run()?)
+    Ok(cmd!(sh, "tsc --noEmit --allowJs --checkJs --strict --target es2022 --lib es2024,dom,dom.iterable {script}").run()?)
 }
