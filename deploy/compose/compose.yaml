@@ -1,0 +1,25 @@
+# The proxy alone, with no privileges, in front of one registry:
+#   UPSTREAM_URL=https://pypi.example.com docker compose up
+# Other services reach it as http://breaker:4000.
+services:
+  breaker:
+    build: {context: ../.., dockerfile: Containerfile}
+    environment:
+      UPSTREAM_URL: ${UPSTREAM_URL:?set it to the registry's URL}
+      BREAKER_ENABLED: ${BREAKER_ENABLED:-true}
+      BREAKER_THRESHOLD: ${BREAKER_THRESHOLD:-3}
+      BREAKER_RESET_TIMEOUT: ${BREAKER_RESET_TIMEOUT:-2}
+      BREAKER_CGROUP: "off"
+      BREAKER_CONFIG: /etc/breaker/breaker.toml
+      BREAKER_SOCKET: /tmp/admin.sock
+    volumes: ["./breaker.toml:/etc/breaker/breaker.toml:ro"]
+    ports: ["127.0.0.1:4000:4000", "127.0.0.1:9464:9464"]
+    healthcheck:
+      test: [CMD, breaker-agent, status]
+      interval: 10s
+    user: "65534:65534"
+    read_only: true
+    tmpfs: [/tmp]
+    cap_drop: [ALL]
+    stop_grace_period: 30s
+    restart: unless-stopped

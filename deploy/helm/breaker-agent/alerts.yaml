@@ -1,0 +1,39 @@
+groups:
+  - name: breaker-agent
+    rules:
+      # A dead endpoint alternates between open and half-open, so `== 1` alone would never hold for
+      # five minutes. An idle one stays half-open for ever, so `> 0` alone would page for nothing.
+      # What tells them apart is that a dead one keeps opening again.
+      - alert: BreakerCircuitOpen
+        expr: >-
+          breaker_state == 1
+          or (breaker_state == 2 and ignoring (to) increase(breaker_transitions_total{to="open"}[3m]) > 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.endpoint }} of {{ $labels.upstream }} has been down for 5 minutes"
+          description: "Run `breaker-agent status {{ $labels.upstream }}` on {{ $labels.instance }}."
+
+      - alert: BreakerStoppingTraffic
+        expr: sum without (layer) (rate(breaker_rejections_total[2m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Callers of {{ $labels.upstream }} have been turned away for 10 minutes"
+          description: "Run `breaker-agent status` on {{ $labels.instance }}. `breaker-agent pause` lets them by."
+
+      - alert: BreakerConfigBroken
+        expr: breaker_config_valid == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The config on {{ $labels.instance }} is broken, and the agent would not start again"
+          description: "The last good config runs on. `breaker-agent status` names the line."
+
+      - alert: BreakerOverloaded
+        expr: increase(breaker_lost_events_total[5m]) > 0 or increase(breaker_map_errors_total[5m]) > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} misses failures, so circuits open late"
+          description: "Look for a port scan, a CPU limit or a memory limit. No healthy traffic is stopped."

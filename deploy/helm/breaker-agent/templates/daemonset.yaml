@@ -1,0 +1,77 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {{- include "breaker.metadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels: {{- include "breaker.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "breaker.selector" . | nindent 8 }}
+      annotations: {{ merge (dict "breaker-agent/enabled" "false") .Values.podAnnotations | toJson }}
+    spec:
+      serviceAccountName: {{ include "breaker.name" . }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector | toJson }}
+      affinity: {{ toJson .Values.affinity }}
+      tolerations: {{ toJson .Values.tolerations }}
+      priorityClassName: {{ quote .Values.priorityClassName }}
+      # A Service named "breaker" would otherwise set variables such as BREAKER_PORT.
+      enableServiceLinks: false
+      containers:
+        - name: agent
+          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [run]
+          env:
+            - {name: BREAKER_CONFIG, value: /etc/breaker/breaker.toml}
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            {{- range .Values.env }}
+            {{- if has .name (list "BREAKER_ENABLED" "NORA_CB_ENABLED") }}
+            {{- fail (printf "env: %s would beat the ConfigMap; set config.circuit_breaker.enabled instead" .name) }}
+            {{- end }}
+            - {{ toJson . }}
+            {{- end }}
+          ports:
+            - {name: admin, containerPort: {{ int .Values.adminPort }}}
+          startupProbe:
+            httpGet: {path: /readyz, port: admin}
+            periodSeconds: 1
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: {path: /readyz, port: admin}
+            periodSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            # Kubernetes grants capabilities to user 0 alone.
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            {{- if .Values.privileged }}
+            privileged: true
+            {{- else }}
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [BPF, NET_ADMIN]}
+            seccompProfile: {type: RuntimeDefault}
+            {{- end }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/breaker, readOnly: true}
+            - {name: cgroups, mountPath: /host/cgroup, readOnly: true}
+            - {name: socket, mountPath: /run/breaker}
+            {{- if .Values.tokenSecret }}
+            - {name: token, mountPath: /etc/breaker-token, readOnly: true}
+            {{- end }}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        - {name: config, configMap: {name: {{ include "breaker.name" . }}}}
+        - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: socket, emptyDir: {}}
+        {{- with .Values.tokenSecret }}
+        - {name: token, secret: {secretName: {{ quote . }}}}
+        {{- end }}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}

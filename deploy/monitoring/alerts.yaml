@@ -1,0 +1,1 @@
+../helm/breaker-agent/alerts.yaml
