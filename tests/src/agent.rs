@@ -9,7 +9,7 @@ use std::{
 
 use serde_json::Value;
 
-use crate::{Lab, Process, get, run, until};
+use crate::{Http, Lab, Process, get, succeed, until};
 
 const ADMIN: &str = "127.0.0.1:9464";
 const NOBODY: [&str; 4] = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"];
@@ -86,7 +86,10 @@ impl Lab {
         };
         until("the agent is ready", || {
             assert!(!agent.process.has_ended(), "the agent ended at once");
-            TcpStream::connect(ADMIN).is_ok() && get(ADMIN, "/readyz").status == 200
+            let reply = |stream| {
+                Http::over(stream, false).try_request("GET", "/readyz", &[("host", ADMIN)], "").ok()
+            };
+            TcpStream::connect(ADMIN).ok().and_then(reply).is_some_and(|reply| reply.status == 200)
         });
         agent
     }
@@ -171,9 +174,7 @@ impl Agent {
     /// Runs a command that has to succeed, and returns what it printed.
     #[track_caller]
     pub fn cli(&self, arguments: &[&str]) -> String {
-        let (code, output, errors) = run(&mut self.command(arguments));
-        assert_eq!(code, 0, "{arguments:?}: {output}{errors}");
-        output
+        succeed(&mut self.command(arguments))
     }
 
     /// Replaces the config in one step, and reloads.

@@ -19,6 +19,11 @@ impl Host {
         std::thread::spawn(make).join().unwrap()
     }
 
+    /// The network namespace that a process lives in.
+    pub fn of_process(pid: &str) -> Self {
+        Self(File::open(format!("/proc/{pid}/ns/net")).unwrap())
+    }
+
     /// It is 10.9.N.2 and fd09:N::2, and routes through the lab, whose end of the link is `name`.
     pub fn behind_gateway(name: &str, net: u8) -> Self {
         let host = Self::isolated();

@@ -8,12 +8,15 @@ mod client;
 mod dns;
 mod host;
 mod lab;
+mod nginx;
+mod packages;
 mod process;
 mod server;
 mod tls;
 
 use std::{
     net::SocketAddr,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
@@ -22,7 +25,8 @@ pub use client::{Http, Raw, Reply, get, pattern, proxy_get};
 pub use dns::Dns;
 pub use host::Host;
 pub use lab::{Dial, Lab};
-pub use process::{Process, run, sh};
+pub use packages::{FETCHERS, ORIGIN};
+pub use process::{Process, run, sh, succeed};
 pub use server::{Seen, Server};
 pub use tls::Authority;
 
@@ -37,6 +41,18 @@ pub fn ms(millis: u64) -> Duration {
 
 pub fn address(text: &str) -> SocketAddr {
     text.parse().unwrap()
+}
+
+/// A file of this repository.
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
+}
+
+/// A setting that `cargo xtask test` passes to a suite.
+#[track_caller]
+pub fn variable(name: &str) -> String {
+    std::env::var(name)
+        .unwrap_or_else(|_| panic!("{name} is not set; run this suite with `cargo xtask test`"))
 }
 
 /// Waits until `condition` holds, and says how long that took.

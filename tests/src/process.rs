@@ -1,6 +1,9 @@
 //! Child processes.
 
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::{
+    net::TcpStream,
+    process::{Child, Command, ExitStatus, Stdio},
+};
 
 use nix::{
     sys::signal::{Signal, kill},
@@ -17,12 +20,17 @@ pub fn run(command: &mut Command) -> (i32, String, String) {
     (output.status.code().unwrap_or(-1), text(&output.stdout), text(&output.stderr))
 }
 
-/// Runs a script that has to succeed, and returns what it printed.
+/// Runs a command that has to succeed, and returns what it printed.
+#[track_caller]
+pub fn succeed(command: &mut Command) -> String {
+    let (code, output, errors) = run(command);
+    assert_eq!(code, 0, "{command:?}\n{output}{errors}");
+    output
+}
+
 #[track_caller]
 pub fn sh(script: &str) -> String {
-    let (code, output, errors) = run(Command::new("sh").args(["-ec", script]));
-    assert_eq!(code, 0, "{script}\n{output}{errors}");
-    output
+    succeed(Command::new("sh").args(["-ec", script]))
 }
 
 /// Killed when dropped.
@@ -32,6 +40,17 @@ impl Process {
     #[track_caller]
     pub fn spawn(command: &mut Command) -> Self {
         Self(command.spawn().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}")))
+    }
+
+    /// Starts a server, and waits until it listens.
+    #[track_caller]
+    pub fn serve(command: &mut Command, address: &str) -> Self {
+        let mut server = Self::spawn(command);
+        until(&format!("{address} listens"), || {
+            assert!(!server.has_ended(), "{command:?} ended at once");
+            TcpStream::connect(address).is_ok()
+        });
+        server
     }
 
     pub fn quiet(command: &mut Command) -> Self {

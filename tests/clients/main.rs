@@ -1,0 +1,5 @@
+//! Real, unmodified programs, as clients of the proxy and of the hooks.
+
+mod languages;
+mod mirrors;
+mod protocols;

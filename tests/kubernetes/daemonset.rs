@@ -1,0 +1,132 @@
+//! The chart's DaemonSet.
+
+use breaker_tests::{Dial, assert_contains, repository};
+use serde_json::{Value, json};
+
+use crate::cluster::{Cluster, SERVER, eventually, fetch, outcome};
+
+const AGENT: &str = "-n breaker daemonset/breaker-agent";
+const SLEEP: &str = "sleep 3600";
+
+fn install(cluster: &Cluster, mut values: Value) {
+    values["config"]["circuit_breaker"] = json!({"enabled": true, "failure_threshold": 3, "reset_timeout": 600, "max_reset_timeout": 600});
+    let (chart, values) = (
+        repository("deploy/helm/breaker-agent"),
+        cluster.write("values.json", &values.to_string()),
+    );
+    cluster.sh(&format!(
+        "helm install breaker-agent {} -n breaker --create-namespace -f {values}
+         kubectl rollout status {AGENT} --timeout=120s",
+        chart.display()
+    ));
+}
+
+fn await_enrolled(cluster: &Cluster, pods: &[&str]) {
+    eventually(&format!("exactly {pods:?} are enrolled"), || {
+        cluster.status(AGENT)["pods"] == json!(pods)
+    });
+}
+
+fn agent_pod(cluster: &Cluster, field: &str) -> String {
+    cluster.sh(&format!("kubectl get pods -n breaker -o jsonpath={{.items[0].status.{field}}}"))
+}
+
+#[test]
+fn pods_learn_from_each_other_and_one_cut_off_pod_teaches_nothing() {
+    let cluster = Cluster::start();
+    install(&cluster, json!({}));
+    let opted_out = json!({"name": "opted-out", "annotations": {"breaker-agent/enabled": "false"}});
+    let system = json!({"name": "system", "namespace": "kube-system"});
+    cluster.start_pods(
+        &[json!({"name": "a"}), json!({"name": "b"}), json!({"name": "c"}), opted_out, system],
+        SLEEP,
+    );
+    await_enrolled(&cluster, &["default/a", "default/b", "default/c"]);
+
+    cluster.filter(&format!("ip saddr {} tcp dport 80 drop", cluster.ip_of("pod/a")));
+    cluster.fail("a", SERVER);
+    assert_eq!(cluster.dial("a", SERVER), Dial::Refused);
+    assert_eq!(cluster.dial("b", SERVER), Dial::Connected);
+
+    // That success came after a's failures, so the quorum takes two others.
+    cluster.filter("tcp dport 80 drop");
+    cluster.fail("b", SERVER);
+    cluster.fail("c", SERVER);
+    cluster.start_pods(&[json!({"name": "fresh"})], &format!("{}; {SLEEP}", fetch(SERVER)));
+    eventually("it has tried", || cluster.attempt("kubectl logs fresh").contains("status"));
+    assert_eq!(outcome(&cluster.sh("kubectl logs fresh")), Dial::Refused);
+    assert_eq!(cluster.dial("opted-out", SERVER), Dial::Hung);
+    assert_eq!(cluster.dial("-n kube-system system", SERVER), Dial::Hung);
+    assert_eq!(outcome(&cluster.attempt(&fetch(SERVER))), Dial::Hung);
+
+    cluster.sh("kubectl delete pod fresh a");
+    await_enrolled(&cluster, &["default/b", "default/c"]);
+    assert!(!cluster.status(AGENT)["discovered"].to_string().contains("default/a"));
+    for command in [
+        format!("exec {AGENT} -- breaker-agent status {SERVER}"),
+        format!("exec {AGENT} -- breaker-agent events"),
+        format!("logs {AGENT}"),
+    ] {
+        assert_contains!(cluster.sh(&format!("kubectl {command}")), "default/fresh");
+    }
+
+    let set_enabled = |from: bool, to: bool| {
+        cluster.sh(&format!(
+            "kubectl get -n breaker configmap breaker-agent -o json | sed 's/enabled = {from}/enabled = {to}/' | kubectl replace -f -"
+        ));
+        eventually("the edit takes effect", || cluster.status(AGENT)["enforcing"] == to);
+    };
+    set_enabled(true, false);
+    assert_eq!(cluster.dial("b", SERVER), Dial::Hung);
+    set_enabled(false, true);
+    assert_eq!(cluster.dial("b", SERVER), Dial::Refused);
+    assert_eq!(agent_pod(&cluster, "containerStatuses[0].restartCount"), "0");
+
+    let container =
+        agent_pod(&cluster, "containerStatuses[0].containerID").replace("containerd://", "");
+    cluster.sh(&format!("ctr -n k8s.io tasks kill --signal KILL {container}"));
+    assert_eq!(cluster.dial("b", SERVER), Dial::Hung);
+}
+
+#[test]
+fn with_two_capabilities_it_guards_the_selected_pods_until_it_is_uninstalled() {
+    let cluster = Cluster::start();
+    cluster.sh("kubectl create namespace breaker; kubectl create -n breaker secret generic token --from-literal token=0123456789abcdef");
+    let upstreams = json!({"web": {"listen": "0.0.0.0:4000", "endpoints": ["http://192.0.2.10"]}});
+    let config = json!({"kubernetes": {"selector": "tier=build"}, "upstreams": upstreams});
+    let on = json!({"enabled": true});
+    install(
+        &cluster,
+        json!({"privileged": false, "config": config, "service": on, "networkPolicy": on, "tokenSecret": "token"}),
+    );
+    let selected = |name: &str| json!({"name": name, "labels": {"tier": "build"}});
+    cluster.start_pods(&[selected("a"), json!({"name": "other"})], SLEEP);
+    await_enrolled(&cluster, &["default/a"]);
+    assert_eq!(cluster.status(AGENT)["http_control"], true);
+    let proxy = cluster
+        .sh("kubectl get -n breaker service breaker-agent -o jsonpath={.spec.clusterIP}")
+        + ":4000";
+    eventually("the node's proxy answers", || cluster.dial("other", &proxy) == Dial::Connected);
+
+    let cut_off =
+        format!("ip saddr {} tcp dport 6443 reject with tcp reset", agent_pod(&cluster, "podIP"));
+    cluster.filter(&cut_off);
+    // The watch learns that it is cut off when it acknowledges the next event.
+    cluster.sh("kubectl annotate pod a poked=1");
+    eventually("the agent misses the API server", || {
+        cluster.attempt(&format!("kubectl logs {AGENT}")).contains("cannot watch")
+    });
+    cluster.filter(&format!("{cut_off}; tcp dport 80 drop"));
+    cluster.start_pods(&[selected("late")], SLEEP);
+    for (pod, expected) in [("a", Dial::Refused), ("late", Dial::Hung), ("other", Dial::Hung)] {
+        cluster.fail(pod, SERVER);
+        assert_eq!(cluster.dial(pod, SERVER), expected, "{pod}");
+    }
+    cluster.filter("tcp dport 80 drop");
+    await_enrolled(&cluster, &["default/a", "default/late"]);
+
+    assert_eq!(cluster.dial("a", SERVER), Dial::Refused);
+    cluster.sh("helm uninstall -n breaker breaker-agent");
+    eventually("its pod is gone", || cluster.sh("kubectl get pods -n breaker -o name").is_empty());
+    assert_eq!(cluster.dial("a", SERVER), Dial::Hung);
+}

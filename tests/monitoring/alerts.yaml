@@ -1,0 +1,75 @@
+# Unit tests of the alert rules, for `promtool test rules`.
+rule_files: [../../deploy/monitoring/alerts.yaml]
+evaluation_interval: 30s
+tests:
+  - name: an endpoint that stays down fires although trials interrupt open
+    interval: 1m
+    input_series:
+      - series: breaker_state{upstream="npm", endpoint="a", instance="node1"}
+        values: 0 1 2 1 2 2 1 2 2 1 0 0
+      - series: breaker_transitions_total{upstream="npm", endpoint="a", instance="node1", to="open"}
+        values: 0+1x9 9 9
+      - series: breaker_state{upstream="npm", endpoint="rarely seen open", instance="node1"}
+        values: 0 2x8 0 0
+      - series: breaker_transitions_total{upstream="npm", endpoint="rarely seen open", instance="node1", to="open"}
+        values: 0+1x9 9 9
+    alert_rule_test:
+      - {eval_time: 5m, alertname: BreakerCircuitOpen}
+      - eval_time: 8m
+        alertname: BreakerCircuitOpen
+        exp_alerts:
+          - exp_labels: {severity: warning, upstream: npm, endpoint: a, instance: node1}
+            exp_annotations:
+              summary: a of npm has been down for 5 minutes
+              description: Run `breaker-agent status npm` on node1.
+          - exp_labels: {severity: warning, upstream: npm, endpoint: rarely seen open, instance: node1}
+            exp_annotations:
+              summary: rarely seen open of npm has been down for 5 minutes
+              description: Run `breaker-agent status npm` on node1.
+      - {eval_time: 11m, alertname: BreakerCircuitOpen}
+
+  - name: an endpoint that tripped once and is then idle does not fire
+    interval: 1m
+    input_series:
+      - series: breaker_state{upstream="npm", endpoint="a"}
+        values: 0 1 2x30
+      - series: breaker_transitions_total{upstream="npm", endpoint="a", to="open"}
+        values: 0 1x31
+      - series: breaker_transitions_total{upstream="npm", endpoint="a", to="half_open"}
+        values: 0 0 1x30
+    alert_rule_test:
+      - {eval_time: 6m, alertname: BreakerCircuitOpen}
+      - {eval_time: 7m, alertname: BreakerCircuitOpen}
+      - {eval_time: 30m, alertname: BreakerCircuitOpen}
+
+  - name: lasting trouble fires, and a blip does not
+    interval: 1m
+    input_series:
+      - {series: 'breaker_rejections_total{upstream="(discovered)", layer="connect", instance="node1"}', values: 0+5x20}
+      - {series: 'breaker_config_valid{instance="node1"}', values: 1 0x20}
+      - {series: 'breaker_lost_events_total{instance="node1"}', values: 0+9x20}
+      - {series: 'breaker_rejections_total{upstream="npm", layer="proxy", instance="blip"}', values: 0 50x20}
+      - {series: 'breaker_config_valid{instance="blip"}', values: 1 0 0 1x20}
+      - {series: 'breaker_map_errors_total{instance="blip"}', values: 0 9x20}
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: BreakerStoppingTraffic
+        exp_alerts:
+          - exp_labels: {severity: warning, upstream: (discovered), instance: node1}
+            exp_annotations:
+              summary: Callers of (discovered) have been turned away for 10 minutes
+              description: Run `breaker-agent status` on node1. `breaker-agent pause` lets them by.
+      - eval_time: 7m
+        alertname: BreakerConfigBroken
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: node1}
+            exp_annotations:
+              summary: The config on node1 is broken, and the agent would not start again
+              description: The last good config runs on. `breaker-agent status` names the line.
+      - eval_time: 17m
+        alertname: BreakerOverloaded
+        exp_alerts:
+          - exp_labels: {severity: info, instance: node1}
+            exp_annotations:
+              summary: The agent on node1 misses failures, so circuits open late
+              description: Look for a port scan, a CPU limit or a memory limit. No healthy traffic is stopped.

@@ -1,0 +1,104 @@
+//! Each way to install, outside the checkout, and then the main job.
+
+use std::{
+    fs,
+    os::unix::net::UnixDatagram,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use breaker_tests::*;
+
+const SERVER: &str = "192.0.2.10:80";
+
+fn runs_the_main_job(lab: &Lab, binary: &Path) {
+    let _server = Server::start(SERVER);
+    lab.black_hole(SERVER);
+    let job = format!(
+        "for try in 1 2 3 4 5 6; do curl -sm 0.7 http://{SERVER}/; echo $?; sleep 0.1; done"
+    );
+    let mut command = Lab::command_in(&lab.cgroup, binary);
+    let (_, codes, errors) = run(command.args(["exec", "--", "sh", "-c", &job]).current_dir("/"));
+    assert_eq!(codes, "28\n28\n28\n28\n28\n7\n", "five time out, and then it is refused\n{errors}");
+}
+
+fn has_its_extras(prefix: &Path) {
+    for file in [
+        "lib/systemd/system/breaker-agent.service",
+        "share/man/man1/breaker-agent.1.gz",
+        "share/bash-completion/completions/breaker-agent",
+    ] {
+        assert!(fs::metadata(prefix.join(file)).is_ok_and(|file| file.len() > 100), "{file}");
+    }
+}
+
+fn install_deb(lab: &Lab) -> PathBuf {
+    let root = lab.path("root");
+    lab.write("root/var/lib/dpkg/status", "");
+    // This root has no libc of its own, and a slim image's dpkg would leave the man pages out.
+    sh(&format!(
+        "dpkg --root {root:?} --log /dev/null --force-depends --path-include '*' --install {}/*.deb",
+        variable("DIST")
+    ));
+    root
+}
+
+#[test]
+fn the_deb_runs_the_main_job() {
+    let lab = Lab::new();
+    let prefix = install_deb(&lab).join("usr");
+    has_its_extras(&prefix);
+    runs_the_main_job(&lab, &prefix.join("bin/breaker-agent"));
+}
+
+#[test]
+fn the_tarball_runs_the_main_job() {
+    let lab = Lab::new();
+    let prefix = lab.path("prefix");
+    sh(&format!(
+        "mkdir {prefix:?}; tar -C {prefix:?} --strip-components 1 -xzf {}/*.tar.gz",
+        variable("DIST")
+    ));
+    has_its_extras(&prefix);
+    runs_the_main_job(&lab, &prefix.join("bin/breaker-agent"));
+}
+
+/// Here the lab's binary is the one that `cargo install --git` made.
+#[test]
+fn cargo_install_runs_the_main_job() {
+    let lab = Lab::new();
+    assert_contains!(variable("BREAKER_BIN"), "installed");
+    runs_the_main_job(&lab, &lab.binary);
+}
+
+#[test]
+fn systemd_accepts_the_unit_and_hears_when_the_agent_is_ready() {
+    let lab = Lab::new();
+    let root = install_deb(&lab);
+    let analyze = |arguments: &[&str]| {
+        run(Command::new("systemd-analyze")
+            .arg("--root")
+            .arg(&root)
+            .args(arguments)
+            .arg("breaker-agent.service"))
+    };
+    assert_eq!(
+        analyze(&["verify", "--man=no", "--recursive-errors=no"]),
+        (0, String::new(), String::new())
+    );
+    let (code, report, errors) = analyze(&["security", "--offline=yes", "--threshold=30"]);
+    assert_eq!(code, 0, "{report}{errors}");
+
+    let notices = UnixDatagram::bind(lab.path("notify")).unwrap();
+    notices.set_read_timeout(Some(PATIENCE)).unwrap();
+    sh(&format!("chmod 777 {:?}", lab.path("notify")));
+    let config = fs::read_to_string(root.join("etc/breaker/breaker.toml")).unwrap();
+    let config = config.replace("\"host\"", &format!("{:?}", lab.guarded));
+    assert!(!config.contains("host"), "the machine's own cgroup must be left alone");
+    let _agent = lab.agent_with(&config, Launch::TwoCapabilities, |command| {
+        command.env("NOTIFY_SOCKET", lab.path("notify"));
+    });
+    let mut notice = [0; 64];
+    let length = notices.recv(&mut notice).unwrap();
+    assert_eq!(&notice[..length], b"READY=1\n");
+}
