@@ -2,6 +2,7 @@
 
 mod admin;
 mod agent;
+mod alarm;
 mod api;
 pub mod cli;
 mod clock;

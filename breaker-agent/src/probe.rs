@@ -12,10 +12,11 @@ use hyper::{
 };
 use tokio::{
     task::spawn_local,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep_until},
 };
 
 use crate::{
+    alarm::within,
     clock,
     config::{Probe, Scheme},
     engine::{Endpoint, Engine},
@@ -102,7 +103,7 @@ async fn repeat(engine: Arc<Engine>, endpoint: Arc<Endpoint>, probe: Probe, dela
 /// `None` if the fault was this machine's.
 async fn check(engine: &Engine, endpoint: &Endpoint, probe: &Probe) -> Option<Verdict> {
     let mut connected = false;
-    let result = timeout(probe.timeout, exchange(engine, endpoint, probe, &mut connected)).await;
+    let result = within(probe.timeout, exchange(engine, endpoint, probe, &mut connected)).await;
     let resolved =
         matches!(*endpoint.live.resolution.borrow(), crate::engine::Resolution::Found(_));
     let late = match (connected, resolved) {

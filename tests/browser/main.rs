@@ -30,7 +30,7 @@ fn it_shows_a_trip_a_force_and_a_recovery_and_works_by_keyboard() {
     let lab = Lab::new();
     lab.write(
         "hosts",
-        "192.0.2.10 pypi.example.com\n192.0.2.11 mirror.example.com\n192.0.2.12 db.example.com\n",
+        "127.0.0.1 localhost\n192.0.2.10 pypi.example.com\n192.0.2.11 mirror.example.com\n192.0.2.12 db.example.com\n",
     );
     lab.write("token", TOKEN);
     let _servers = [REGISTRY, "192.0.2.11:80", DATABASE].map(Server::start);

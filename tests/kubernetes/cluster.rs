@@ -125,7 +125,9 @@ impl Cluster {
 
 /// A script whose output [`outcome`] reads.
 pub fn fetch(target: &str) -> String {
-    format!("busybox timeout 1 busybox wget -q -O /dev/null http://{target}/ 2>&1; echo status $?")
+    format!(
+        "busybox timeout 1 busybox wget -q -O /dev/null http://{target}/ 2>&1 && echo status 0 || echo status $?"
+    )
 }
 
 #[track_caller]

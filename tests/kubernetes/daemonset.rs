@@ -57,7 +57,7 @@ fn pods_learn_from_each_other_and_one_cut_off_pod_teaches_nothing() {
     assert_eq!(outcome(&cluster.sh("kubectl logs fresh")), Dial::Refused);
     assert_eq!(cluster.dial("opted-out", SERVER), Dial::Hung);
     assert_eq!(cluster.dial("-n kube-system system", SERVER), Dial::Hung);
-    assert_eq!(outcome(&cluster.attempt(&fetch(SERVER))), Dial::Hung);
+    assert_eq!(outcome(&cluster.sh(&fetch(SERVER))), Dial::Hung);
 
     cluster.sh("kubectl delete pod fresh a");
     await_enrolled(&cluster, &["default/b", "default/c"]);
@@ -108,21 +108,15 @@ fn with_two_capabilities_it_guards_the_selected_pods_until_it_is_uninstalled() {
         + ":4000";
     eventually("the node's proxy answers", || cluster.dial("other", &proxy) == Dial::Connected);
 
-    let cut_off =
-        format!("ip saddr {} tcp dport 6443 reject with tcp reset", agent_pod(&cluster, "podIP"));
-    cluster.filter(&cut_off);
-    // The watch learns that it is cut off when it acknowledges the next event.
-    cluster.sh("kubectl annotate pod a poked=1");
-    eventually("the agent misses the API server", || {
-        cluster.attempt(&format!("kubectl logs {AGENT}")).contains("cannot watch")
-    });
-    cluster.filter(&format!("{cut_off}; tcp dport 80 drop"));
+    cluster.filter("tcp dport 80 drop");
+    let agent = agent_pod(&cluster, "podIP");
+    cluster.sh(&format!("nft 'table inet mute {{ chain out {{ type filter hook output priority 0; ip daddr {agent} tcp sport 6443 drop; }}; }}'"));
     cluster.start_pods(&[selected("late")], SLEEP);
     for (pod, expected) in [("a", Dial::Refused), ("late", Dial::Hung), ("other", Dial::Hung)] {
         cluster.fail(pod, SERVER);
         assert_eq!(cluster.dial(pod, SERVER), expected, "{pod}");
     }
-    cluster.filter("tcp dport 80 drop");
+    cluster.sh("nft delete table inet mute");
     await_enrolled(&cluster, &["default/a", "default/late"]);
 
     assert_eq!(cluster.dial("a", SERVER), Dial::Refused);

@@ -14,6 +14,8 @@ const AGENT: &str = "job/build -c breaker";
 #[test]
 fn a_sidecar_guards_its_pod_from_the_first_connection_and_lets_the_job_complete() {
     let cluster = Cluster::start();
+    // The node would send only some of kube-proxy's ICMP errors, and the other clients would hang.
+    cluster.sh("echo 0 > /proc/sys/net/ipv4/icmp_ratelimit");
     cluster.sh("kubectl create service clusterip web --clusterip 10.96.0.50 --tcp 80:8080");
     let manifest = fs::read_to_string(repository("deploy/kubernetes/sidecar.yaml")).unwrap();
     let app =

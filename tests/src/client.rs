@@ -4,6 +4,7 @@ use std::{
     convert::Infallible,
     io::{Read, Write},
     net::TcpStream,
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -75,6 +76,7 @@ enum Sender {
 pub struct Http {
     host: String,
     sender: Sender,
+    patience: Duration,
     runtime: Runtime,
 }
 
@@ -106,7 +108,13 @@ impl Http {
                 Sender::Http1(sender)
             }
         });
-        Self { host, sender, runtime }
+        // An upload of a gigabyte is all in one wait.
+        Self { host, sender, patience: PATIENCE * 6, runtime }
+    }
+
+    /// Gives up if the response's headers, or then its body, take longer than this.
+    pub fn patient_for(self, patience: Duration) -> Self {
+        Self { patience, ..self }
     }
 
     #[track_caller]
@@ -187,9 +195,8 @@ impl Http {
                 }
             }
         };
-        // An upload of a gigabyte is all in here.
         let result =
-            self.runtime.block_on(async { tokio::time::timeout(PATIENCE * 6, sending).await });
+            self.runtime.block_on(async { tokio::time::timeout(self.patience, sending).await });
         result.map_err(|_| "no response".to_owned())?.map_err(|error| format!("{error:?}"))
     }
 
@@ -197,7 +204,8 @@ impl Http {
         &self,
         work: impl Future<Output = hyper::Result<T>>,
     ) -> Result<T, String> {
-        let result = self.runtime.block_on(async { tokio::time::timeout(PATIENCE, work).await });
+        let result =
+            self.runtime.block_on(async { tokio::time::timeout(self.patience, work).await });
         result.map_err(|_| "the body stalled".to_owned())?.map_err(|error| format!("{error:?}"))
     }
 }

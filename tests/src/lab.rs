@@ -2,15 +2,12 @@
 
 use std::{
     fs,
-    io::{self, ErrorKind, IoSliceMut, Write},
+    io::{self, ErrorKind},
     net::{SocketAddr, TcpStream},
-    os::{
-        fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
-        unix::{fs::PermissionsExt, net::UnixStream},
-    },
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::Command,
-    sync::{Mutex, OnceLock},
+    sync::OnceLock,
     time::{Duration, Instant},
 };
 
@@ -18,12 +15,11 @@ use nix::{
     libc::ECONNREFUSED,
     mount::{MntFlags, MsFlags, mount, umount2},
     sched::{CloneFlags, unshare},
-    sys::socket::{ControlMessageOwned, MsgFlags, recvmsg},
 };
 use socket2::Socket;
 use tempfile::TempDir;
 
-use crate::{PATIENCE, PROXY, Process, address, ms, sh};
+use crate::{PATIENCE, PROXY, Sockets, address, ms, sh};
 
 /// Every address in 192.0.2.0/24 and 203.0.113.0/24 is local, and so are these.
 const OTHER_ADDRESSES: [&str; 4] =
@@ -36,7 +32,7 @@ pub struct Lab {
     pub guarded: PathBuf,
     /// The agent's binary, at a path that any user can reach.
     pub binary: PathBuf,
-    socket_maker: OnceLock<(Process, Mutex<UnixStream>)>,
+    sockets: OnceLock<Sockets>,
 }
 
 /// How a `connect()` went.
@@ -76,7 +72,7 @@ impl Lab {
             binary: files.path().join("breaker-agent"),
             cgroup,
             files,
-            socket_maker: OnceLock::new(),
+            sockets: OnceLock::new(),
         };
         fs::create_dir_all(&lab.guarded).expect("this needs a writable cgroup v2");
         fs::create_dir(lab.cgroup.join("agent")).unwrap();
@@ -184,38 +180,9 @@ impl Lab {
         Self::command_in(&self.guarded, program)
     }
 
-    /// A new socket of the guarded cgroup. A socket keeps the cgroup of the process that made it,
-    /// so a helper there makes it and hands it over.
+    /// A new socket of the guarded cgroup.
     pub fn socket(&self, ipv6: bool, udp: bool) -> Socket {
-        let (_, channel) = self.socket_maker.get_or_init(|| {
-            let (ours, theirs) = UnixStream::pair().unwrap();
-            (
-                Process::spawn(
-                    self.guarded(Self::program()).arg("sockets").stdin(OwnedFd::from(theirs)),
-                ),
-                Mutex::new(ours),
-            )
-        });
-        let mut channel = channel.lock().unwrap();
-        channel.write_all(&[u8::from(ipv6), u8::from(udp)]).unwrap();
-        let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
-        let mut buffers = [IoSliceMut::new(&mut byte)];
-        let message = recvmsg::<()>(
-            channel.as_raw_fd(),
-            &mut buffers,
-            Some(&mut space),
-            MsgFlags::MSG_CMSG_CLOEXEC,
-        )
-        .unwrap();
-        let Some(ControlMessageOwned::ScmRights(descriptors)) = message.cmsgs().unwrap().next()
-        else {
-            panic!("the helper sent no socket")
-        };
-        // SAFETY: the kernel has just given this descriptor to us, and nothing else knows it.
-        #[allow(unsafe_code)]
-        unsafe {
-            Socket::from_raw_fd(descriptors[0])
-        }
+        self.sockets.get_or_init(|| Sockets::of(&self.guarded)).make(ipv6, udp)
     }
 
     /// A non-blocking connect from the guarded cgroup.
@@ -248,7 +215,7 @@ impl Lab {
 
 impl Drop for Lab {
     fn drop(&mut self) {
-        self.socket_maker.take();
+        self.sockets.take();
         // Every process in there is one that this lab started.
         _ = fs::write(self.cgroup.join("cgroup.kill"), "1");
         let start = Instant::now();

@@ -8,10 +8,12 @@ mod client;
 mod dns;
 mod host;
 mod lab;
+mod maps;
 mod nginx;
 mod packages;
 mod process;
 mod server;
+mod sockets;
 mod tls;
 
 use std::{
@@ -28,6 +30,7 @@ pub use lab::{Dial, Lab};
 pub use packages::{FETCHERS, ORIGIN};
 pub use process::{Process, run, sh, succeed};
 pub use server::{Seen, Server};
+pub use sockets::Sockets;
 pub use tls::Authority;
 
 /// The proxy port of [`Lab::proxied`] configs.

@@ -2,11 +2,14 @@
 
 use std::{
     net::TcpStream,
+    path::Path,
     process::{Child, Command, ExitStatus, Stdio},
+    time::Duration,
 };
 
 use nix::{
     sys::signal::{Signal, kill},
+    time::clock_getcpuclockid,
     unistd::Pid,
 };
 
@@ -31,6 +34,13 @@ pub fn succeed(command: &mut Command) -> String {
 #[track_caller]
 pub fn sh(script: &str) -> String {
     succeed(Command::new("sh").args(["-ec", script]))
+}
+
+/// The number after `name:` in a file of `/proc`.
+pub(crate) fn field(file: &Path, name: &str) -> Option<u64> {
+    let text = std::fs::read_to_string(file).ok()?;
+    let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    value.split_whitespace().next()?.parse().ok()
 }
 
 /// Killed when dropped.
@@ -76,9 +86,19 @@ impl Process {
 
     /// A number from `/proc/PID/status`, such as `VmRSS` in KiB.
     pub fn status_field(&self, name: &str) -> u64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
-        let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
-        value.and_then(|value| value.split_whitespace().next()?.parse().ok()).unwrap()
+        field(format!("/proc/{}/status", self.id()).as_ref(), name).unwrap()
+    }
+
+    /// User and system time, of all its threads.
+    pub fn cpu_time(&self) -> Duration {
+        clock_getcpuclockid(Pid::from_raw(self.id() as i32)).unwrap().now().unwrap().into()
+    }
+
+    pub fn wake_ups(&self) -> u64 {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten();
+        threads
+            .filter_map(|thread| field(&thread.path().join("status"), "voluntary_ctxt_switches"))
+            .sum()
     }
 
     pub fn open_files(&self) -> usize {

@@ -34,18 +34,10 @@ enum Task {
     Lint,
     /// Show an upstream dying and recovering, in a network namespace and cgroup of its own
     Demo,
-    /// Measure the agent beside its peers. `cargo xtask bench -- --help` lists the options
-    Bench { arguments: Vec<OsString> },
+    /// Measure the agent beside its peers
+    Bench(Passed),
     /// Run a seeded storm of faults, and check the agent's promises throughout
-    Soak {
-        #[arg(long, default_value = "600")]
-        seconds: String,
-        #[arg(long, default_value = "1")]
-        seed: String,
-        /// Plant a fault, to see the soak catch it: refuse-healthy, corrupt-body or duplicate-post
-        #[arg(long)]
-        plant: Option<String>,
-    },
+    Soak(Passed),
     /// Fuzz the parsers with cargo fuzz
     Fuzz {
         /// For each target
@@ -58,7 +50,16 @@ enum Task {
     Dist,
 }
 
+/// Options that the `lab` program parses.
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+struct Passed {
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
+}
+
 fn main() -> Result<()> {
+    forget_own_package();
     let task = Task::parse();
     let sh = &Shell::new()?;
     sh.change_dir(root());
@@ -70,22 +71,34 @@ fn main() -> Result<()> {
         Task::Lint => lint::run(sh),
         Task::Demo => {
             setup::packages(sh, setup::LAB)?;
-            lab(sh, &build_debug(sh)?, &["demo".into()])
+            lab(sh, &build_debug(sh)?, "demo", &[])
         }
-        Task::Bench { arguments } => {
+        Task::Bench(passed) => {
             setup::packages(sh, &[setup::LAB, setup::CLIENTS, &["haproxy", "wrk"]].concat())?;
-            lab(sh, &build_release(sh)?, &[&["bench".into()], &arguments[..]].concat())
+            lab(sh, &build_release(sh)?, "bench", &passed.arguments)
         }
-        Task::Soak { seconds, seed, plant } => {
+        Task::Soak(passed) => {
             setup::packages(sh, setup::LAB)?;
-            let arguments = ["soak", "--seconds", &seconds, "--seed", &seed]
-                .into_iter()
-                .chain(plant.iter().flat_map(|fault| ["--plant", fault]));
-            lab(sh, &build_release(sh)?, &arguments.map(OsString::from).collect::<Vec<_>>())
+            lab(sh, &build_release(sh)?, "soak", &passed.arguments)
         }
         Task::Fuzz { seconds } => fuzz(sh, &seconds),
         Task::Image => image::build(sh).map(drop),
         Task::Dist => dist::build(sh),
+    }
+}
+
+/// `cargo run` sets these. ring's build script watches them, so with them a plain `cargo build` and
+/// ours would each rebuild what the other had built.
+#[allow(unsafe_code)]
+fn forget_own_package() {
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"]
+            .iter()
+            .any(|ours| name.to_string_lossy().starts_with(ours))
+        {
+            // SAFETY: there is no other thread yet.
+            unsafe { std::env::remove_var(name) };
+        }
     }
 }
 
@@ -112,11 +125,13 @@ fn build_release(sh: &Shell) -> Result<PathBuf> {
 }
 
 /// Runs the `lab` program of the tests' crate, as root.
-fn lab(sh: &Shell, agent: &Path, arguments: &[OsString]) -> Result<()> {
+fn lab(sh: &Shell, agent: &Path, program: &str, arguments: &[OsString]) -> Result<()> {
     build_debug(sh)?;
     let (as_root, lab) = (setup::as_root(), target_dir().join("debug/lab"));
     let (first, rest) = as_root.split_first().expect("there is always `env`");
-    Ok(cmd!(sh, "{first} {rest...} BREAKER_BIN={agent} {lab} {arguments...}").quiet().run()?)
+    Ok(cmd!(sh, "{first} {rest...} BREAKER_BIN={agent} {lab} {program} {arguments...}")
+        .quiet()
+        .run()?)
 }
 
 fn fuzz(sh: &Shell, seconds: &str) -> Result<()> {

@@ -67,8 +67,8 @@ pub fn packages(sh: &Shell, wanted: &[&str]) -> Result<()> {
                 .iter()
                 .find(|(name, _)| *name == package)
                 .map_or(package, |(_, program)| program),
-        ) || cmd!(sh, "dpkg-query --show {package}")
-            .arg("--showformat=${Status}")
+        ) || cmd!(sh, "dpkg-query --show")
+            .args(["--showformat=${Status}", package])
             .ignore_stderr()
             .read()
             .is_ok_and(|status| status == "install ok installed")

@@ -110,6 +110,9 @@ impl State {
     fn tick(&mut self, ticks: u64, now: Time) {
         self.renew_lease(now);
         self.journal.end_period(now);
+        if let Some(maps) = &mut self.maps {
+            maps.retry();
+        }
         let (maps, registry) = (self.maps.as_ref(), &self.registry);
         self.breaker.sample_successes(
             now,

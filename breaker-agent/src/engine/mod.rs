@@ -222,7 +222,8 @@ impl State {
                     let Some(maps) = &mut self.maps else { continue };
                     if let Err(error) = maps.set_gate(address, pod, &gate) {
                         self.on_map_error(&error, now);
-                    } else if gate.open_until.is_some() || gate.held_until.is_some() {
+                    }
+                    if gate.open_until.is_some() || gate.held_until.is_some() {
                         self.ledger.watch(
                             address,
                             self.registry.owner(self.breaker.endpoints_at(address)),

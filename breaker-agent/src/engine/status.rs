@@ -152,7 +152,7 @@ impl State {
     }
 
     pub(super) fn is_refusing(&self, address: &AddressReport<'_>, now: Time) -> bool {
-        self.maps.is_some()
+        self.maps.as_ref().is_some_and(|maps| !maps.lacks_rule(address.address, address.pod))
             && address.gate.enabled
             && !self.breaker.is_paused()
             && address.gate.is_shut(now)

@@ -1,6 +1,7 @@
 //! The agent's side of the maps.
 
 use std::{
+    collections::BTreeMap,
     net::SocketAddr,
     os::fd::AsRawFd,
     sync::{Mutex, PoisonError},
@@ -45,6 +46,8 @@ pub struct Maps {
     pods_root: u64,
     /// The entries in `rules`.
     pub rule_count: usize,
+    /// Rules that the kernel had no room for.
+    waiting: BTreeMap<(SocketAddr, Option<PodId>), Rule>,
 }
 
 fn key(address: SocketAddr, pod: Option<PodId>) -> Plain<Key> {
@@ -70,6 +73,7 @@ impl Maps {
             netns: sys::netns_cookie()?,
             pods_root: pods_root.unwrap_or(0),
             rule_count: 0,
+            waiting: BTreeMap::new(),
         })
     }
 
@@ -100,7 +104,7 @@ impl Maps {
         self.vitals.set(0, Plain(Vitals::default()), 0)
     }
 
-    /// If this fails, the address is left with no rule, and so is let by.
+    /// If this fails, the address has no rule, and so is let by, until [`Self::retry`] finds room.
     pub fn set_gate(
         &mut self,
         address: SocketAddr,
@@ -117,14 +121,39 @@ impl Maps {
                 | flag(gate.exempt, Rule::EXEMPT)
                 | flag(gate.forced, Rule::FORCED),
         };
+        self.write(address, pod, rule)
+    }
+
+    fn write(
+        &mut self,
+        address: SocketAddr,
+        pod: Option<PodId>,
+        rule: Rule,
+    ) -> Result<(), MapError> {
+        self.waiting.remove(&(address, pod));
         let key = key(address, pod);
         if self.counters.insert(key, Plain(Counters::default()), BPF_NOEXIST).is_ok() {
             self.rule_count += 1;
         }
-        self.rules.insert(key, Plain(rule), 0).inspect_err(|_| self.remove_gate(address, pod))
+        self.rules.insert(key, Plain(rule), 0).inspect_err(|_| {
+            self.remove_gate(address, pod);
+            self.waiting.insert((address, pod), rule);
+        })
+    }
+
+    /// Writes the waiting rules, as far as there is room now.
+    pub fn retry(&mut self) {
+        while let Some(((address, pod), rule)) = self.waiting.pop_first()
+            && self.write(address, pod, rule).is_ok()
+        {}
+    }
+
+    pub fn lacks_rule(&self, address: SocketAddr, pod: Option<PodId>) -> bool {
+        self.waiting.contains_key(&(address, pod))
     }
 
     pub fn remove_gate(&mut self, address: SocketAddr, pod: Option<PodId>) {
+        self.waiting.remove(&(address, pod));
         let key = key(address, pod);
         // It is not there if the map was full.
         _ = self.rules.remove(&key);

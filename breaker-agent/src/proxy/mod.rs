@@ -4,7 +4,6 @@
 //! own runtime and its own pools of upstream connections, so a request crosses no thread and takes
 //! no shared lock.
 
-mod alarm;
 mod attempt;
 mod client;
 mod download;

@@ -10,8 +10,9 @@ use std::{
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
 
-use super::{alarm::Alarm, upload::Upload};
+use super::upload::Upload;
 use crate::{
+    alarm::Alarm,
     engine::{Endpoint, Engine, Resolution},
     transport::{self, Failure, Purpose, Sender},
 };

@@ -20,8 +20,7 @@ use tokio::{
     time::Instant,
 };
 
-use super::alarm::Alarm;
-use crate::config::Limits;
+use crate::{alarm::Alarm, config::Limits};
 
 /// What a connection is doing.
 #[derive(Default)]

@@ -11,11 +11,14 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     net::{TcpSocket, TcpStream},
-    time::{sleep, timeout},
+    time::sleep,
 };
 
 use super::Failure;
-use crate::engine::{Endpoint, Engine, Resolution};
+use crate::{
+    alarm::within,
+    engine::{Endpoint, Engine, Resolution},
+};
 
 /// The head start of each address over the next.
 const STAGGER: Duration = Duration::from_millis(250);
@@ -29,13 +32,11 @@ pub async fn dial(
     endpoint: &Endpoint,
 ) -> Result<(TcpStream, SocketAddr), Failure> {
     let limit = endpoint.policy.connect_timeout;
-    let addresses =
-        timeout(limit, resolved(endpoint)).await.map_err(|_| Failure::ResolverDown)??;
+    let addresses = within(limit, resolved(endpoint)).await.ok_or(Failure::ResolverDown)??;
     let addresses = in_order(&addresses, endpoint);
     let stagger = STAGGER.min(limit / (addresses.len() as u32 + 1));
-    let (stream, address) = timeout(limit, race(engine, addresses, stagger))
-        .await
-        .map_err(|_| Failure::ConnectTimeout)??;
+    let (stream, address) =
+        within(limit, race(engine, addresses, stagger)).await.ok_or(Failure::ConnectTimeout)??;
     *endpoint.connector.favourite.lock().unwrap_or_else(PoisonError::into_inner) = Some(address);
     engine.on_reached(endpoint, address);
     Ok((stream, address))

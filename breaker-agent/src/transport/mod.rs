@@ -29,10 +29,10 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
     task::spawn_local,
-    time::timeout,
 };
 
 use crate::{
+    alarm::within,
     config::{self, Location, Scheme},
     engine::Endpoint,
     task::LocalExecutor,
@@ -148,9 +148,8 @@ where
         return start_http(stream, connector.cleartext_http2 && purpose != Purpose::Upgrade).await;
     };
     let securing = tls.connect(stream, &connector.location.host, purpose);
-    let stream = timeout(endpoint.policy.connect_timeout, securing)
-        .await
-        .map_err(|_| Failure::TlsTimeout)??;
+    let stream =
+        within(endpoint.policy.connect_timeout, securing).await.ok_or(Failure::TlsTimeout)??;
     let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
     start_http(stream, http2).await
 }

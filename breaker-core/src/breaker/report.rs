@@ -7,6 +7,7 @@ use crate::{Circuit, EndpointId, Gate, PodId, Report, State, Time};
 
 #[derive(Debug)]
 pub struct AddressReport<'a> {
+    pub address: SocketAddr,
     pub pod: Option<PodId>,
     pub circuit: &'a Circuit,
     pub gate: Gate,
@@ -53,7 +54,10 @@ impl Breaker {
     }
 
     pub fn endpoints_at(&self, at: SocketAddr) -> impl Iterator<Item = EndpointId> {
-        self.addresses.get(&at).into_iter().flat_map(|address| address.endpoints.iter().copied())
+        self.addresses
+            .get(&at)
+            .into_iter()
+            .flat_map(move |address| address.endpoints.iter().copied())
     }
 
     pub fn discovered(&self) -> impl Iterator<Item = SocketAddr> {
@@ -62,10 +66,11 @@ impl Breaker {
 
     /// The address's own circuit, then each pod's.
     pub fn address_reports(&self, at: SocketAddr) -> impl Iterator<Item = AddressReport<'_>> {
-        self.addresses.get(&at).into_iter().flat_map(|address| {
+        self.addresses.get(&at).into_iter().flat_map(move |address| {
             let pods = address.pods.iter().map(|(&id, pod)| (Some(id), &pod.scope, None));
             std::iter::once((None, &address.shared, address.hold_reason.as_ref())).chain(pods).map(
-                |(pod, scope, held)| AddressReport {
+                move |(pod, scope, held)| AddressReport {
+                    address: at,
                     pod,
                     circuit: &scope.circuit,
                     gate: scope.gate.unwrap_or_default(),

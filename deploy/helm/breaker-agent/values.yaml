@@ -39,7 +39,7 @@ extraVolumeMounts: []
 # docs/performance.md has the measured use. There is no CPU limit, since a throttled agent trips late.
 resources:
   requests: {cpu: 10m, memory: 24Mi}
-  limits: {memory: 128Mi}
+  limits: {memory: 256Mi}  # enough for a proxy at its max_connections
 
 # Two releases whose selectors do not overlap make a canary.
 nodeSelector: {}

@@ -1,0 +1,56 @@
+//! The agent beside its peers. `docs/performance.md` has the method.
+
+mod connects;
+mod jobs;
+mod peers;
+mod proxies;
+mod report;
+mod scale;
+
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+use report::Report;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// What to measure [default: all]
+    groups: Vec<Group>,
+    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// An Envoy binary, to measure beside the other proxies
+    #[arg(long, value_name = "FILE")]
+    envoy: Option<PathBuf>,
+    /// Also draw the ratios, as SVG
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Group {
+    Connects,
+    Proxies,
+    Scale,
+    /// It takes 8 minutes, since npm needs that long to give up
+    Jobs,
+}
+
+pub fn run(options: &Options) {
+    let (mut report, rounds) = (Report::default(), options.rounds.into());
+    for group in Group::value_variants() {
+        if !options.groups.is_empty() && !options.groups.contains(group) {
+            continue;
+        }
+        eprintln!("measuring {}", group.to_possible_value().unwrap().get_name());
+        match group {
+            Group::Connects => connects::measure(&mut report, rounds),
+            Group::Proxies => proxies::measure(&mut report, rounds, options.envoy.as_deref()),
+            Group::Scale => scale::measure(&mut report, rounds),
+            Group::Jobs => jobs::measure(&mut report),
+        }
+    }
+    println!("{}", report.table());
+    if let Some(path) = &options.chart {
+        std::fs::write(path, report.chart()).unwrap();
+    }
+}

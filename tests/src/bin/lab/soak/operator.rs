@@ -1,0 +1,228 @@
+//! The agent's own faults, and the promises about its maps, memory and descriptors.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::SocketAddr,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use breaker_common::MAX_RULES;
+use breaker_tests::{Agent, Lab, Raw, address, ms, sh, until};
+use fastrand::Rng;
+use nix::{
+    sys::signal::Signal,
+    time::{ClockId, clock_gettime},
+};
+
+use super::{
+    Storm,
+    upstreams::{POOL, SHAKY, STEADY, WAIT},
+};
+
+/// Listed, with nothing listening, and never refused, so that every connect is reported.
+const CLOSED: &str = "192.0.2.30:80";
+/// Enough for a full map, and half the chart's limit.
+const MOST_MEMORY_KIB: u64 = 128 * 1024;
+/// Idle connections to the endpoints come and go with the load.
+const MOST_FILES: usize = 200;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    Reload,
+    Freeze,
+    Kill,
+    OverflowRing,
+    Scan,
+    FillMap,
+}
+
+pub struct Operator<'a> {
+    pub agent: Agent,
+    storm: &'a Storm,
+    random: Rng,
+}
+
+fn config(retries: u8, more: &str) -> String {
+    let policy =
+        format!("reset_timeout = {}\ntimeout = 0.8\nconnect_timeout = 0.5", WAIT.as_secs());
+    let own = SHAKY.iter().chain([&STEADY]).enumerate().map(|(index, upstream)| {
+        let probe = if index % 2 == 1 { "probe = { interval = 0.25, timeout = 0.5 }" } else { "" };
+        let (name, listen, url) = (upstream.name, upstream.proxy, upstream.url());
+        format!("[upstreams.{name}]\nlisten = {listen:?}\nendpoints = [{url:?}]\n{probe}\n")
+    });
+    format!(
+        "{}overrides.closed.liveness = 'ignore'\n[kernel]\ndiscover = true\n[limits]\nstall_timeout = 1\n{}\
+         [upstreams.closed]\nendpoints = [{CLOSED:?}]\n\
+         [upstreams.pool]\nlisten = {POOL:?}\nendpoints = {:?}\nfallback = [{:?}]\nretries = {retries}\n{more}",
+        Lab::policy(&policy),
+        own.collect::<String>(),
+        SHAKY.each_ref().map(|upstream| upstream.url()),
+        STEADY.url()
+    )
+}
+
+impl<'a> Operator<'a> {
+    pub fn start(storm: &'a Storm, random: Rng) -> Self {
+        let crowd = (1..=64).map(|host| format!("198.51.100.{host} crowd.example.com\n"));
+        storm.lab.write("hosts", crowd.collect::<String>());
+        sh(
+            "nft 'table ip scan { chain in { type filter hook input priority 0; ip daddr 203.0.113.9 drop; }; }'",
+        );
+        let agent = storm.lab.agent(&config(1, ""));
+        storm.set_up(true);
+        Self { agent, storm, random }
+    }
+
+    /// Runs rounds of every fault. The last two thirds have no kill, so that a leak has time to show.
+    pub fn disturb(&mut self, length: Duration) {
+        use Fault::*;
+        let (start, mut sizes) = (Instant::now(), Vec::new());
+        while self.storm.rages() && (start.elapsed() < length || sizes.is_empty()) {
+            let mut faults = vec![Reload, Freeze, OverflowRing, Scan, FillMap];
+            if start.elapsed() <= length / 3 || sizes.is_empty() {
+                faults.push(Kill);
+                sizes.clear();
+            }
+            self.random.shuffle(&mut faults);
+            for &fault in faults.iter().take_while(|_| self.storm.rages()) {
+                self.inflict(fault);
+                // Long enough for an upstream's recovery to be timed.
+                sleep(if self.storm.up_since().is_some_and(|up| up.elapsed() < WAIT) {
+                    WAIT + ms(2_500)
+                } else {
+                    ms(500)
+                });
+                assert!(!self.agent.process.has_ended(), "the agent ended after {fault:?}");
+                self.check_map();
+            }
+            let (memory, files) =
+                (self.agent.process.status_field("VmRSS"), self.agent.process.open_files());
+            println!(
+                "{:3} s: {faults:?}; {memory} KiB, {files} descriptors",
+                start.elapsed().as_secs()
+            );
+            assert!(
+                memory < MOST_MEMORY_KIB && files < MOST_FILES,
+                "the agent has grown too large"
+            );
+            sizes.push(memory);
+            // The first rounds of a process bring it to its size.
+            if let Some(settled) = sizes.get(..3).and_then(|first| first.iter().max()) {
+                assert!(memory <= settled + settled / 5, "its memory grows: {sizes:?} KiB");
+            }
+        }
+    }
+
+    fn inflict(&mut self, fault: Fault) {
+        let lab = &self.storm.lab;
+        match fault {
+            Fault::Reload => {
+                (0..20).for_each(|turn| _ = self.agent.reload(&config(1 + turn % 2, "")))
+            }
+            Fault::Freeze => {
+                let lasts = ms(self.random.u64(1_000..6_000));
+                self.frozen(|| sleep(lasts));
+            }
+            Fault::Kill => {
+                self.storm.set_up(false);
+                self.agent.process.signal(Signal::SIGKILL);
+                self.agent.process.wait();
+                sleep(ms(self.random.u64(..1_000)));
+                self.agent = lab.agent(&config(1, ""));
+                self.storm.set_up(true);
+            }
+            Fault::OverflowRing => {
+                let lost = || self.agent.metric("breaker_lost_events_total", &[]);
+                let (before, sockets) =
+                    (lost(), Vec::from_iter((0..4_000).map(|_| lab.socket(false, false))));
+                self.frozen(|| {
+                    sockets.iter().for_each(|socket| _ = socket.connect(&address(CLOSED).into()))
+                });
+                assert!(lost() > before, "the ring buffer did not overflow");
+            }
+            Fault::Scan => {
+                let first = self.random.u16(1..60_000);
+                let dial = |port| {
+                    let socket = lab.socket(false, false);
+                    socket.set_nonblocking(true).unwrap();
+                    _ = socket.connect(&SocketAddr::from(([203, 0, 113, 9], port)).into());
+                    socket
+                };
+                let _pending: Vec<_> = (first..first + 5_000).map(dial).collect();
+                sleep(ms(1_500));
+            }
+            Fault::FillMap => {
+                let crowd: Vec<_> =
+                    (1000..1520).map(|port| format!("crowd.example.com:{port}")).collect();
+                let errors = || self.agent.metric("breaker_map_errors_total", &[]);
+                let before = errors();
+                self.agent.reload(&config(1, &format!("[upstreams.crowd]\nendpoints = {crowd:?}")));
+                until("the map is full", || errors() > before);
+                self.agent.cli(&["force", "open", "crowd"]);
+                self.check_map();
+                self.agent.reload(&config(1, ""));
+            }
+        }
+    }
+
+    fn frozen(&self, meanwhile: impl FnOnce()) {
+        self.storm.set_up(false);
+        self.agent.process.signal(Signal::SIGSTOP);
+        meanwhile();
+        self.agent.process.signal(Signal::SIGCONT);
+        self.storm.set_up(true);
+    }
+
+    /// The two cannot be read at one instant, so only a difference that lasts is one.
+    fn check_map(&self) {
+        let mut lasting = self.differences();
+        for _ in 0..5 {
+            if lasting.is_empty() {
+                return;
+            }
+            sleep(ms(300));
+            lasting = &lasting & &self.differences();
+        }
+        assert_eq!(lasting.first(), None, "the kernel's map and the status disagree");
+    }
+
+    fn differences(&self) -> BTreeSet<SocketAddr> {
+        let entries = self.agent.addresses().into_iter();
+        let said: HashMap<_, _> = entries
+            .map(|entry| (address(entry["address"].as_str().unwrap()), entry["refusing"] == true))
+            .collect();
+        let rules = self.agent.rules();
+        let now =
+            Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap()).as_nanos() as u64;
+        // An address may lack a rule only while the map is full, and then it is not refused.
+        let missing = (rules.len() == MAX_RULES).then_some(false);
+        let differs = |at: &SocketAddr| {
+            said.get(at).copied() != rules.get(at).map(|rule| rule.is_open(now)).or(missing)
+        };
+        said.keys().chain(rules.keys()).copied().filter(differs).collect()
+    }
+
+    pub fn hold_idle_connections(&self, proxy: &str, count: usize) {
+        let ask = |raw: &mut Raw| {
+            raw.write("HEAD / HTTP/1.1\r\nhost: proxy\r\n\r\n");
+            let head = raw.read_head();
+            assert!(head.starts_with("HTTP/1.1 200"), "{head}");
+        };
+        let process = &self.agent.process;
+        let before = process.status_field("VmRSS");
+        let connect = |_| {
+            let mut raw = Raw::over(std::net::TcpStream::connect(proxy).unwrap());
+            ask(&mut raw);
+            raw
+        };
+        let mut idle: Vec<_> = (0..count).map(connect).collect();
+        let memory = process.status_field("VmRSS");
+        idle.iter_mut().for_each(ask);
+        println!(
+            "held {count} idle connections in {memory} KiB, up from {before}, and each was served again"
+        );
+        drop(idle);
+        until("their descriptors are closed", || process.open_files() < MOST_FILES);
+    }
+}
