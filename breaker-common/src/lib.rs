@@ -102,7 +102,7 @@ pub struct Counters {
     pub xdp_would_reset: u64,
 }
 
-/// One `connect()`, kept in its socket's storage.
+/// One `connect()`, kept until its handshake ends.
 ///
 /// It holds the key that the client asked for, since a later hook (Cilium's) may rewrite the
 /// address that the socket really dials.
@@ -142,6 +142,8 @@ impl Attempt {
     pub const SHADOW: u32 = 1 << 7;
     /// A hook cut it short because its address tripped.
     pub const RELEASED: u32 = 1 << 8;
+    /// The client has read an error while the handshake was still pending.
+    pub const ERROR_READ: u32 = 1 << 9;
 
     #[inline(always)]
     pub fn has(&self, flag: u32) -> bool {

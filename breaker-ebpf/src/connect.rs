@@ -13,6 +13,7 @@ use aya_log_ebpf::debug;
 use breaker_common::{Attempt, Control, EVERYONE, Event, Key, Rule};
 
 use crate::{
+    attempts::{self, Socket},
     maps::{self, Naming},
     verdict::{Decider, Rules, is_enforced},
 };
@@ -97,9 +98,7 @@ fn decide(ctx: &SockAddrContext, everyone: Key, naming: Naming) -> Option<Refuse
         return None;
     }
     let now = maps::now();
-    if now >= control.lease_until
-        || maps::attempt(socket, false).is_some_and(|attempt| attempt.has(Attempt::OWN))
-    {
+    if now >= control.lease_until || attempts::is_marked(socket, Attempt::OWN) {
         return None;
     }
 
@@ -136,7 +135,7 @@ fn decide(ctx: &SockAddrContext, everyone: Key, naming: Naming) -> Option<Refuse
             }
         }
     }
-    *maps::attempt(socket, true)? = attempt;
+    Socket::of(ctx.sock_addr, socket).begin(&attempt);
     None
 }
 

@@ -9,6 +9,7 @@
 #![feature(core_intrinsics)]
 #![allow(internal_features)]
 
+mod attempts;
 mod connect;
 mod maps;
 mod observe;

@@ -1,18 +1,11 @@
 //! The maps, behind safe accessors.
 
-use core::{
-    ffi::c_void,
-    intrinsics::{AtomicOrdering, atomic_cxchg, atomic_xadd},
-    ptr,
-};
+use core::intrinsics::{AtomicOrdering, atomic_cxchg, atomic_xadd};
 
 use aya_ebpf::{
-    bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_SK_STORAGE_GET_F_CREATE},
-    btf_maps::{Array, HashMap, LruHashMap, RingBuf, SkStorage},
-    helpers::{
-        bpf_get_current_comm, bpf_get_current_pid_tgid,
-        generated::{bpf_ktime_get_ns, bpf_sk_storage_get},
-    },
+    bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    btf_maps::{Array, HashMap, LruHashMap, RingBuf},
+    helpers::{bpf_get_current_comm, bpf_get_current_pid_tgid, generated::bpf_ktime_get_ns},
     macros::btf_map,
 };
 use breaker_common::{
@@ -30,8 +23,6 @@ static CONTROL: Array<Control, 1> = Array::new();
 static RULES: HashMap<Key, Rule, MAX_RULES, ON_DEMAND> = HashMap::new();
 #[btf_map]
 static COUNTERS: HashMap<Key, Counters, MAX_RULES, ON_DEMAND> = HashMap::new();
-#[btf_map]
-static ATTEMPTS: SkStorage<Attempt> = SkStorage::new();
 #[btf_map]
 static CALLERS: LruHashMap<Caller, CallerRecord, MAX_CALLERS> = LruHashMap::new();
 /// The cgroup ids of enrolled pods.
@@ -88,17 +79,6 @@ pub fn swap(word: &mut u64, old: u64, new: u64) -> bool {
     unsafe {
         atomic_cxchg::<u64, { AtomicOrdering::SeqCst }, { AtomicOrdering::SeqCst }>(word, old, new)
             .1
-    }
-}
-
-/// The attempt in the storage of `socket`, which is whatever this program type calls its socket.
-#[inline(always)]
-pub fn attempt<T>(socket: *mut T, create: bool) -> Option<&'static mut Attempt> {
-    let map = ptr::from_ref(&ATTEMPTS).cast_mut().cast::<c_void>();
-    let flags = if create { BPF_SK_STORAGE_GET_F_CREATE.into() } else { 0 };
-    // SAFETY: the verifier checks that `socket` is one. Its storage lives as long as it does.
-    unsafe {
-        bpf_sk_storage_get(map, socket.cast(), ptr::null_mut(), flags).cast::<Attempt>().as_mut()
     }
 }
 

@@ -7,11 +7,11 @@
 //! |---|---|
 //! | abandoned | the socket is released while the attempt is live |
 //! | timeout | the retransmission timer says that it has expired |
-//! | ICMP error from this host | the client reads it from `SO_ERROR`; the socket stays in SYN_SENT |
+//! | ICMP error from this host | the client reads it from `SO_ERROR` while in SYN_SENT, and then closes or waits |
 //! | reset | it closes after a segment came in |
 //! | other ICMP error | it closes with none of these signs |
 
-use core::ptr;
+use core::ptr::{self, NonNull};
 
 use aya_ebpf::{
     bindings::{
@@ -19,7 +19,7 @@ use aya_ebpf::{
         BPF_SOCK_OPS_STATE_CB, BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB,
         BPF_TCP_CLOSE, BPF_TCP_SYN_SENT,
     },
-    helpers::generated::{bpf_get_socket_cookie, bpf_getsockopt, bpf_setsockopt},
+    helpers::generated::{bpf_getsockopt, bpf_setsockopt},
     macros::{cgroup_sock, cgroup_sockopt, sock_ops},
     programs::{SockContext, SockOpsContext, SockoptContext},
 };
@@ -27,6 +27,7 @@ use aya_log_ebpf::debug;
 use breaker_common::{Attempt, EVERYONE, Event};
 
 use crate::{
+    attempts::{self, Socket},
     maps,
     verdict::{Rules, is_enforced},
 };
@@ -46,9 +47,16 @@ pub fn handshake(ctx: SockOpsContext) -> u32 {
 
 #[cgroup_sock(sock_release)]
 pub fn release(ctx: SockContext) -> i32 {
-    if let Some(attempt) = live_attempt(ctx.sock) {
-        // Without a SYN there was no route, or a later hook refused it.
-        fail(attempt, if attempt.has(Attempt::SENT) { Event::ABANDONED } else { Event::VOID });
+    if let Some(attempt) = Socket::of(ctx.sock, ctx.sock).end() {
+        let kind = if !attempt.has(Attempt::SENT) {
+            // There was no route, or a later hook refused it.
+            Event::VOID
+        } else if attempts::is_marked(ctx.sock, Attempt::ERROR_READ) {
+            Event::ICMP_ERROR
+        } else {
+            Event::ABANDONED
+        };
+        fail(&attempt, kind);
     }
     1
 }
@@ -72,59 +80,49 @@ pub fn socket_error(ctx: SockoptContext) -> i32 {
     } else if call.level == SOL_SOCKET && call.optname == SO_ERROR && value + 4 <= end {
         // SAFETY: the four bytes lie within the bounds just checked.
         let errno = unsafe { *(value as *const i32) };
-        if errno != 0
-            && let Some(attempt) = live_attempt(socket)
-        {
-            fail(attempt, Event::ICMP_ERROR);
+        // SAFETY: the verifier checks that `socket` is one.
+        if errno != 0 && unsafe { (*socket).state } == BPF_TCP_SYN_SENT {
+            // This hook cannot ask for the cookie, so the next one reports it.
+            attempts::mark(socket, Attempt::ERROR_READ);
         }
     }
     1
 }
 
 #[inline(always)]
-fn live_attempt<T>(socket: *mut T) -> Option<&'static mut Attempt> {
-    maps::attempt(socket, false).filter(|attempt| attempt.has(Attempt::LIVE))
-}
-
-#[inline(always)]
 fn on_socket_event(ctx: &SockOpsContext) -> Option<()> {
-    let attempt = || {
-        // SAFETY: the kernel's context is valid for this run, and `sk` is its union's only member.
-        let socket = unsafe { (*ctx.ops).__bindgen_anon_2.sk };
-        if socket.is_null() { None } else { live_attempt(socket) }
-    };
+    // SAFETY: the kernel's context is valid for this run, and `sk` is its union's only member.
+    let pointer = || NonNull::new(unsafe { (*ctx.ops).__bindgen_anon_2.sk }).map(NonNull::as_ptr);
+    let socket = || Some(Socket::of(ctx.ops, pointer()?));
+    let end = || socket()?.end().inspect(|attempt| restore_user_timeout(ctx, attempt));
     match ctx.op() {
         BPF_SOCK_OPS_TCP_CONNECT_CB => {
-            let attempt = attempt()?;
+            let socket = socket()?;
+            let attempt = socket.live_attempt()?;
             attempt.flags |= Attempt::SENT;
             // Other programs share these flags, so we add ours and never clear them.
             let flags = ctx.cb_flags() | BPF_SOCK_OPS_STATE_CB_FLAG | BPF_SOCK_OPS_RTO_CB_FLAG;
             ctx.set_cb_flags(flags as i32).ok()?;
             if attempt.has(TRIAL) {
-                announce(ctx, attempt);
+                announce(&socket, attempt);
             }
         }
-        BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB => {
-            let attempt = attempt()?;
-            restore_user_timeout(ctx, attempt);
-            succeed(attempt);
+        BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB => _ = succeed(&end()?),
+        BPF_SOCK_OPS_RTO_CB if ctx.arg(2) != 0 => fail(&end()?, Event::TIMED_OUT),
+        BPF_SOCK_OPS_RTO_CB if attempts::is_marked(pointer()?, Attempt::ERROR_READ) => {
+            fail(&end()?, Event::ICMP_ERROR);
         }
         BPF_SOCK_OPS_RTO_CB => {
-            let attempt = attempt()?;
-            let expired = ctx.arg(2) != 0;
-            if expired {
-                restore_user_timeout(ctx, attempt);
-                fail(attempt, Event::TIMED_OUT);
-            } else if !attempt.has(Attempt::SHADOW) && cut_short(ctx, attempt).is_none() {
-                announce(ctx, attempt);
+            let socket = socket()?;
+            let attempt = socket.live_attempt()?;
+            if !attempt.has(Attempt::SHADOW) && cut_short(ctx, attempt).is_none() {
+                announce(&socket, attempt);
             }
         }
         BPF_SOCK_OPS_STATE_CB if ctx.arg(0) == BPF_TCP_SYN_SENT && ctx.arg(1) == BPF_TCP_CLOSE => {
-            let attempt = attempt()?;
-            restore_user_timeout(ctx, attempt);
             // SAFETY: the kernel's context is valid for this run.
             let answered = unsafe { (*ctx.ops).segs_in } > 0;
-            fail(attempt, if answered { Event::RESET } else { Event::ICMP_ERROR });
+            fail(&end()?, if answered { Event::RESET } else { Event::ICMP_ERROR });
         }
         _ => {}
     }
@@ -133,16 +131,14 @@ fn on_socket_event(ctx: &SockOpsContext) -> Option<()> {
 
 /// Tells the agent that the handshake is pending, so that it can time the rest.
 #[inline(always)]
-fn announce(ctx: &SockOpsContext, attempt: &mut Attempt) {
-    // SAFETY: the helper takes this program's context.
-    attempt.id = unsafe { bpf_get_socket_cookie(ctx.ops.cast()) };
+fn announce(socket: &Socket, attempt: &mut Attempt) {
+    attempt.id = socket.cookie;
     attempt.flags |= Attempt::REPORT;
     maps::report(attempt, Event::PENDING, maps::now());
 }
 
 #[inline(always)]
-fn succeed(attempt: &mut Attempt) -> Option<()> {
-    attempt.flags &= !Attempt::LIVE;
+fn succeed(attempt: &Attempt) -> Option<()> {
     let everyone = attempt.key.in_scope(EVERYONE);
     if attempt.has(Attempt::SHADOW) {
         maps::increment(&mut maps::counters(&everyone)?.would_refuse_wrongly);
@@ -177,8 +173,7 @@ fn count_success(key: &breaker_common::Key, attempt: &Attempt, now: u64) {
 }
 
 #[inline(always)]
-fn fail(attempt: &mut Attempt, kind: u64) {
-    attempt.flags &= !Attempt::LIVE;
+fn fail(attempt: &Attempt, kind: u64) {
     let now = maps::now();
     let wanted = attempt.has(Attempt::KNOWN | Attempt::REPORT)
         || maps::control().is_some_and(|control| now - attempt.started >= control.slow);

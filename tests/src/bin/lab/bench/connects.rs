@@ -12,7 +12,9 @@ use std::{
 use breaker_tests::{Agent, Lab, Sockets, address, ms, sh, succeed};
 use nix::{
     errno::Errno,
+    sched::{CpuSet, sched_getaffinity, sched_setaffinity},
     sys::socket::{SockaddrStorage, connect},
+    unistd::Pid,
 };
 use socket2::{SockRef, Socket};
 
@@ -20,9 +22,11 @@ use super::report::{Report, Rounds, Target, median, quantile};
 
 const SERVER: &str = "127.0.0.1:8080";
 const CALLS: usize = 3_000;
-/// Sockets are made ahead, so that the helpers do not run between the timed calls.
-const BATCH: usize = 100;
+/// Sockets are made ahead, so that the helpers do not run between the timed calls. They are few, and
+/// made on the same CPU, since a real client's socket is still in the cache when it connects.
+const BATCH: usize = 10;
 const GUARDED: usize = 0;
+const THIS_THREAD: Pid = Pid::from_raw(0);
 
 struct Bench {
     sockets: [Sockets; 2],
@@ -32,6 +36,9 @@ struct Bench {
 
 pub fn measure(report: &mut Report, rounds: usize) {
     let lab = Lab::new();
+    let every_cpu = sched_getaffinity(THIS_THREAD).unwrap();
+    let mut first_cpu = CpuSet::new();
+    first_cpu.set(0).and_then(|()| sched_setaffinity(THIS_THREAD, &first_cpu)).unwrap();
     let sockets = [Sockets::of(&lab.guarded), Sockets::of(&lab.cgroup)];
     let bench = Bench { sockets, lab, rounds };
     let listener = TcpListener::bind(SERVER).unwrap();
@@ -66,10 +73,10 @@ pub fn measure(report: &mut Report, rounds: usize) {
         }
     }
     bench.data(report, &listener);
-    bench.trips(report);
-    // Last, since nftables slows every packet once it has a rule.
     bench.refusals(report, 1);
     bench.refusals(report, 10_000);
+    sched_setaffinity(THIS_THREAD, &every_cpu).unwrap();
+    bench.trips(report);
 }
 
 fn wake_rate(agent: &Agent, before: u64, start: Instant) -> f64 {
@@ -80,11 +87,14 @@ fn micros(start: Instant) -> f64 {
     start.elapsed().as_secs_f64() * 1e6
 }
 
+/// Less what reading the clock takes, which is a tenth of a refusal.
 fn timed_connect(socket: &Socket, target: SocketAddr, expected: nix::Result<()>) -> f64 {
     let (descriptor, target) = (socket.as_raw_fd(), SockaddrStorage::from(target));
+    // The first reading warms the clock's code.
+    let clock = micros(Instant::now()).min(micros(Instant::now()));
     let start = Instant::now();
     let result = connect(descriptor, &target);
-    let time = micros(start);
+    let time = micros(start) - clock;
     assert_eq!(result, expected);
     time
 }
@@ -92,8 +102,7 @@ fn timed_connect(socket: &Socket, target: SocketAddr, expected: nix::Result<()>)
 impl Bench {
     /// Each side's median in each round. `call` is given the side, and a new socket of it.
     fn in_turns(&self, mut call: impl FnMut(usize, Socket) -> f64) -> [Rounds; 2] {
-        let (mut medians, mut random) =
-            <([Rounds; 2], _)>::from((Default::default(), fastrand::Rng::with_seed(1)));
+        let (mut medians, mut random) = ([Vec::new(), Vec::new()], fastrand::Rng::with_seed(1));
         for _ in 0..self.rounds {
             let mut times = [Vec::new(), Vec::new()];
             for _ in 0..CALLS / BATCH {
@@ -134,7 +143,7 @@ impl Bench {
         let mut spare = Vec::new();
         let mut trip = || {
             agent.cli(&["reset", CLOSED]);
-            spare.resize_with(BATCH * 5, make);
+            spare.resize_with(500, make);
             sleep(ms(2));
             let mut is_refused_by_hook = || {
                 let socket = spare.pop().unwrap_or_else(make);
