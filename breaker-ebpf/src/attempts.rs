@@ -16,7 +16,8 @@ use breaker_common::Attempt;
 
 use crate::maps;
 
-const SLOT_COUNT: usize = 256;
+/// Few enough to stay in the cache.
+const SLOT_COUNT: usize = 16;
 /// No socket has this cookie.
 const FREE: u64 = 0;
 

@@ -111,3 +111,10 @@ fn a_daemon_outlives_the_command_and_a_killed_agents_cgroup_is_swept() {
         run(lab.exec(None).arg("true")).0 == 0 && cgroups_left(&lab) == 0
     });
 }
+
+#[test]
+fn the_command_keeps_huge_pages_which_the_agent_does_without() {
+    let script = "awk '/THP_enabled/ { print $2 }' /proc/$PPID/status /proc/$$/status";
+    let lab = Lab::new();
+    assert_eq!(succeed(lab.exec(None).args(["sh", "-c", script])), "0\n1\n");
+}

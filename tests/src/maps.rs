@@ -22,8 +22,10 @@ impl Agent {
     pub fn peak_memory(&self) -> u64 {
         let programs = self.programs();
         let code = programs.iter().map(|program| u64::from(program.memory_locked().unwrap()));
-        let maps = map_ids(&programs).into_iter().map(|id| {
-            let map = MapInfo::from_id(id).unwrap().fd().unwrap();
+        let maps = map_ids(&programs).into_iter().map(|id| MapInfo::from_id(id).unwrap());
+        // The process maps this one, so it is resident already.
+        let maps = maps.filter(|map| map.name() != b"EVENTS").map(|map| {
+            let map = map.fd().unwrap();
             let file = format!("/proc/self/fdinfo/{}", map.as_fd().as_raw_fd());
             field(Path::new(&file), "memlock").unwrap()
         });

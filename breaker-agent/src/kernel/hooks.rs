@@ -47,6 +47,9 @@ impl Loaded {
         let log_level = if debug { u8::MAX } else { 0 };
         let mut loader = loader_without_kernel_types()?;
         loader.override_global(aya_log::LEVEL, &log_level, true);
+        if !debug {
+            loader.map_max_entries("AYA_LOGS", 1);
+        }
         if !plan.per_pod {
             loader.map_max_entries("PODS", 1).map_max_entries("REACHED", 1);
         }

@@ -95,11 +95,8 @@ pub fn driver_of(interface: &str) -> io::Result<String> {
 
 /// Gives freed heap back to the kernel, after work that is large and rare.
 pub fn release_free_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes a plain number and touches only the allocator's own state.
-    unsafe {
-        libc::malloc_trim(0)
-    };
+    // SAFETY: it takes a plain flag and touches only the allocator's own state.
+    unsafe { mimalloc::sys::mi_collect(true) };
 }
 
 /// What a child does to itself before it runs its program.
@@ -116,6 +113,8 @@ impl ChildSetup {
     pub fn apply_to(mut self, command: &mut Command) {
         let setup = move || {
             SigSet::empty().thread_set_mask()?;
+            // Our allocator turns huge pages off for the process, and the child would inherit that.
+            _ = nix::sys::prctl::set_thp_disable(false);
             if let Some(procs) = &mut self.cgroup {
                 procs.write_all(b"0")?;
             }

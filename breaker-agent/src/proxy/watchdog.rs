@@ -4,7 +4,7 @@
 //! from a slow one. So the socket counts its reads and writes, and one [`Alarm`] does the rest.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     io::{self, IoSlice},
     pin::Pin,
     sync::{
@@ -129,6 +129,12 @@ impl Watchdog {
     }
 }
 
+const SMALL_WRITE: usize = 4096;
+
+thread_local! {
+    static JOINED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
 /// A socket that counts the reads and writes that got somewhere.
 pub struct Observed {
     stream: TcpStream,
@@ -168,7 +174,17 @@ impl AsyncWrite for Observed {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let poll = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
+        // `writev` goes through the file layer, which costs more than `send` and a small copy.
+        let stream = Pin::new(&mut self.stream);
+        let poll = if slices.iter().map(|slice| slice.len()).sum::<usize>() <= SMALL_WRITE {
+            JOINED.with_borrow_mut(|joined| {
+                joined.clear();
+                slices.iter().for_each(|slice| joined.extend_from_slice(slice));
+                stream.poll_write(cx, joined)
+            })
+        } else {
+            stream.poll_write_vectored(cx, slices)
+        };
         count(&self.traffic.writes, poll)
     }
 

@@ -172,6 +172,8 @@ where
         let mut builder = http1::Builder::new();
         let (sender, connection) = builder
             .max_buf_size(READ_BUFFER)
+            // Most requests are only a head, and `send` costs less than `writev`.
+            .writev(false)
             .handshake(io)
             .await
             .map_err(|error| Failure::of_http(&error))?;

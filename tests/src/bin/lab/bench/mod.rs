@@ -16,7 +16,7 @@ use report::Report;
 pub struct Options {
     /// What to measure [default: all]
     groups: Vec<Group>,
-    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
     /// An Envoy binary, to measure beside the other proxies
     #[arg(long, value_name = "FILE")]

@@ -151,14 +151,14 @@ pub struct Run {
     pub p99: f64,
 }
 
-/// Two seconds of requests on 64 connections, which must all succeed or all be rejected.
+/// A second of requests on 64 connections, which must all succeed or all be rejected.
 pub fn wrk(lab: &Lab, proxy: &Process, at: &str, rejected: bool) -> Run {
     let script = "function done(all, latency)
         local e = all.errors
         print(all.requests, e.status, e.connect + e.read + e.write + e.timeout, latency:percentile(99))
       end";
     let (mut wrk, before) = (load("wrk"), proxy.cpu_time());
-    wrk.args(["-t1", "-c64", "-d2s", "-s"]).arg(lab.write("summary.lua", script));
+    wrk.args(["-t1", "-c64", "-d1s", "-s"]).arg(lab.write("summary.lua", script));
     let output = succeed(wrk.arg(format!("http://{at}/")));
     let numbers = output.lines().last().unwrap().split('\t').map(|word| word.parse().unwrap());
     let [requests, refused, errors, p99]: [f64; 4] =
