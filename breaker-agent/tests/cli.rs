@@ -94,3 +94,12 @@ fn help_completions_and_the_man_page_know_the_commands() {
         );
     }
 }
+
+#[test]
+fn empty_variables_count_as_unset() {
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_breaker-agent"));
+    let names = ["CONFIG", "ENABLED", "WORKERS", "LOG_FORMAT", "LOG_LEVEL"];
+    command.envs(names.map(|name| (format!("BREAKER_{name}"), "")));
+    let output = command.args(["exec", "--cgroup", "off", "--", "true"]).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+}

@@ -16,8 +16,8 @@ const MAPPED: u32 = 0xffff_u32.to_be();
 pub struct Key {
     /// [`EVERYONE`], or the id of a pod's cgroup.
     pub scope: u64,
-    /// In network byte order.
-    ip: [u32; 4],
+    /// In network byte order. Whole words, for the same reason as in [`crate::Attempt`].
+    ip: [u64; 2],
     /// In host byte order, and wide so that the key has no padding.
     port: u64,
 }
@@ -47,7 +47,14 @@ impl Key {
                 ip[3] = 1_u32.to_be();
             }
         }
-        Self { scope: EVERYONE, ip, port: u16::from_be(port).into() }
+        let pair = |first: u32, second: u32| {
+            (u64::from(first.to_le()) | u64::from(second.to_le()) << 32).to_le()
+        };
+        Self {
+            scope: EVERYONE,
+            ip: [pair(ip[0], ip[1]), pair(ip[2], ip[3])],
+            port: u16::from_be(port).into(),
+        }
     }
 
     #[inline(always)]
@@ -57,9 +64,8 @@ impl Key {
 
     #[inline(always)]
     pub fn is_loopback(&self) -> bool {
-        let last = u32::from_be(self.ip[3]);
-        self.ip[0] | self.ip[1] == 0
-            && ((self.ip[2] == MAPPED && last >> 24 == 127) || (self.ip[2] == 0 && last == 1))
+        let low = u64::from_be(self.ip[1]);
+        self.ip[0] == 0 && (low >> 24 == 0xff_ff7f || low == 1)
     }
 
     #[inline(always)]

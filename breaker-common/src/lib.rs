@@ -106,6 +106,9 @@ pub struct Counters {
 ///
 /// It holds the key that the client asked for, since a later hook (Cilium's) may rewrite the
 /// address that the socket really dials.
+///
+/// Every field is a whole word. Without `CAP_PERFMON`, Linux 6.1 rejects a second narrower write to
+/// one place on the stack: "attempt to corrupt spilled pointer on stack".
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Attempt {
@@ -115,38 +118,38 @@ pub struct Attempt {
     /// The socket's cookie, once the agent has been told that the handshake is pending.
     pub id: u64,
     /// The generation of everyone's circuit when it began.
-    pub shared_generation: u32,
+    pub shared_generation: u64,
     /// The generation of the pod's own circuit when it began.
-    pub pod_generation: u32,
-    pub flags: u32,
+    pub pod_generation: u64,
+    pub flags: u64,
     /// The socket's `TCP_USER_TIMEOUT` before a release replaced it.
-    pub user_timeout: u32,
+    pub user_timeout: u64,
 }
 
 impl Attempt {
     /// The agent's own socket: neither refused nor observed.
-    pub const OWN: u32 = 1;
+    pub const OWN: u64 = 1;
     /// Admitted, and not yet ended.
-    pub const LIVE: u32 = 1 << 1;
+    pub const LIVE: u64 = 1 << 1;
     /// Its SYN went out.
-    pub const SENT: u32 = 1 << 2;
+    pub const SENT: u64 = 1 << 2;
     /// The address had a rule. Without one it is only being discovered.
-    pub const KNOWN: u32 = 1 << 3;
+    pub const KNOWN: u64 = 1 << 3;
     /// It holds the trial slot of everyone's circuit.
-    pub const SHARED_TRIAL: u32 = 1 << 4;
+    pub const SHARED_TRIAL: u64 = 1 << 4;
     /// It holds the trial slot of its pod's circuit.
-    pub const POD_TRIAL: u32 = 1 << 5;
+    pub const POD_TRIAL: u64 = 1 << 5;
     /// The agent wants to hear how it ends, even if it succeeds.
-    pub const REPORT: u32 = 1 << 6;
+    pub const REPORT: u64 = 1 << 6;
     /// It would have been refused, had enforcement been on. Its outcome feeds no circuit.
-    pub const SHADOW: u32 = 1 << 7;
+    pub const SHADOW: u64 = 1 << 7;
     /// A hook cut it short because its address tripped.
-    pub const RELEASED: u32 = 1 << 8;
+    pub const RELEASED: u64 = 1 << 8;
     /// The client has read an error while the handshake was still pending.
-    pub const ERROR_READ: u32 = 1 << 9;
+    pub const ERROR_READ: u64 = 1 << 9;
 
     #[inline(always)]
-    pub fn has(&self, flag: u32) -> bool {
+    pub fn has(&self, flag: u64) -> bool {
         self.flags & flag != 0
     }
 }

@@ -50,14 +50,14 @@ fn storage<T>(socket: *mut T, create: bool) -> Option<&'static mut Attempt> {
 
 /// A mark is a flag in the socket's storage, where those who do not know its cookie can put it.
 #[inline(always)]
-pub fn mark<T>(socket: *mut T, flag: u32) {
+pub fn mark<T>(socket: *mut T, flag: u64) {
     if let Some(stored) = storage(socket, true) {
         stored.flags |= flag;
     }
 }
 
 #[inline(always)]
-pub fn is_marked<T>(socket: *mut T, flag: u32) -> bool {
+pub fn is_marked<T>(socket: *mut T, flag: u64) -> bool {
     storage(socket, false).is_some_and(|stored| stored.has(flag))
 }
 

@@ -14,8 +14,8 @@ use breaker_common::{Attempt, Control, EVERYONE, Event, Key, Rule};
 
 use crate::{
     attempts::{self, Socket},
-    maps::{self, Naming},
-    verdict::{Decider, Rules, is_enforced},
+    maps::{self, Form},
+    verdict::{CLOSED, Decider, Rules, is_enforced},
 };
 
 const IPPROTO_TCP: u32 = 6;
@@ -27,27 +27,24 @@ const MAX_CGROUP_DEPTH: i32 = 12;
 
 struct Refuse;
 
-// Newer kernels keep a process's name from a loader that lacks CAP_PERFMON, and reject a program
-// that could even speculatively ask for it. So each hook comes in a second form that does not.
-
 #[cgroup_sock_addr(connect4)]
 pub fn connect4(ctx: SockAddrContext) -> i32 {
-    answer(decide(&ctx, requested4(&ctx), Naming::Named))
+    answer(decide(&ctx, requested4(&ctx), Form::Full))
 }
 
 #[cgroup_sock_addr(connect6)]
 pub fn connect6(ctx: SockAddrContext) -> i32 {
-    answer(decide(&ctx, requested6(&ctx), Naming::Named))
+    answer(decide(&ctx, requested6(&ctx), Form::Full))
 }
 
 #[cgroup_sock_addr(connect4)]
-pub fn connect4_nameless(ctx: SockAddrContext) -> i32 {
-    answer(decide(&ctx, requested4(&ctx), Naming::Nameless))
+pub fn connect4_plain(ctx: SockAddrContext) -> i32 {
+    answer(decide(&ctx, requested4(&ctx), Form::Plain))
 }
 
 #[cgroup_sock_addr(connect6)]
-pub fn connect6_nameless(ctx: SockAddrContext) -> i32 {
-    answer(decide(&ctx, requested6(&ctx), Naming::Nameless))
+pub fn connect6_plain(ctx: SockAddrContext) -> i32 {
+    answer(decide(&ctx, requested6(&ctx), Form::Plain))
 }
 
 #[inline(always)]
@@ -75,7 +72,7 @@ fn answer(refusal: Option<Refuse>) -> i32 {
 }
 
 #[inline(always)]
-fn decide(ctx: &SockAddrContext, everyone: Key, naming: Naming) -> Option<Refuse> {
+fn decide(ctx: &SockAddrContext, everyone: Key, form: Form) -> Option<Refuse> {
     // SAFETY: the kernel's context is valid for this run, and `sk` is its union's only member.
     let (protocol, socket) =
         unsafe { ((*ctx.sock_addr).protocol, (*ctx.sock_addr).__bindgen_anon_1.sk) };
@@ -87,14 +84,14 @@ fn decide(ctx: &SockAddrContext, everyone: Key, naming: Naming) -> Option<Refuse
     if vitals.saw_connect == 0 {
         vitals.saw_connect = 1;
     }
-    let shared = maps::rule(&everyone);
-    if shared.is_none() && control.discover == 0 {
-        return None;
-    }
+    let (shared, known) = match maps::rule(&everyone) {
+        Some(rule) => (rule, true),
+        None if control.discover != 0 => (&CLOSED, false),
+        None => return None,
+    };
     // SAFETY: the helper takes this program's context.
-    if everyone.is_loopback()
-        && unsafe { bpf_get_netns_cookie(ctx.sock_addr.cast()) } != control.netns
-    {
+    let netns = || unsafe { bpf_get_netns_cookie(ctx.sock_addr.cast()) };
+    if everyone.is_loopback() && netns() != control.netns {
         return None;
     }
     let now = maps::now();
@@ -104,10 +101,10 @@ fn decide(ctx: &SockAddrContext, everyone: Key, naming: Naming) -> Option<Refuse
 
     let key = everyone.in_scope(caller_scope(control)?);
     let mut attempt = Attempt { key, started: now, flags: Attempt::LIVE, ..Attempt::default() };
-    if let Some(shared) = shared {
+    if known {
         let rules = Rules::of(&key, shared);
-        attempt.shared_generation = shared.generation;
-        attempt.pod_generation = rules.pod.map_or(0, |rule| rule.generation);
+        attempt.shared_generation = shared.generation.into();
+        attempt.pod_generation = rules.pod.generation.into();
         attempt.flags |= Attempt::KNOWN;
         if shared.is_tripped(now) {
             attempt.flags |= Attempt::REPORT;
@@ -118,15 +115,19 @@ fn decide(ctx: &SockAddrContext, everyone: Key, naming: Naming) -> Option<Refuse
                 let own = decider.scope != EVERYONE;
                 attempt.flags |=
                     Attempt::REPORT | if own { Attempt::POD_TRIAL } else { Attempt::SHARED_TRIAL };
-                debug!(ctx, "admitted a trial to port {}", key.port());
+                if form == Form::Full {
+                    debug!(ctx, "admitted a trial to port {}", key.port());
+                }
             }
             Some(decider) if decider.rule.has(Rule::EXEMPT) => return None,
             Some(decider) if is_enforced(decider.rule, control) => {
                 maps::increment(&mut maps::counters(&everyone)?.refused);
-                if maps::note_caller(&key, naming, now) && key.scope != EVERYONE {
+                if maps::note_caller(&key, form, now) && key.scope != EVERYONE {
                     maps::report(&attempt, Event::REFUSED, now);
                 }
-                debug!(ctx, "refused a connection to port {}", key.port());
+                if form == Form::Full {
+                    debug!(ctx, "refused a connection to port {}", key.port());
+                }
                 return Some(Refuse);
             }
             Some(_) => {

@@ -4,7 +4,7 @@ use core::intrinsics::{AtomicOrdering, atomic_cxchg, atomic_xadd};
 
 use aya_ebpf::{
     bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST},
-    btf_maps::{Array, HashMap, LruHashMap, RingBuf},
+    btf_maps::{Array, HashMap, LruHashMap, PerCpuArray, RingBuf},
     helpers::{bpf_get_current_comm, bpf_get_current_pid_tgid, generated::bpf_ktime_get_ns},
     macros::btf_map,
 };
@@ -35,6 +35,21 @@ static REACHED: LruHashMap<Key, u64, MAX_REACHED> = LruHashMap::new();
 static EVENTS: RingBuf<Event, { 256 * 1024 }> = RingBuf::new();
 #[btf_map]
 static VITALS: Array<Vitals, 1> = Array::new();
+
+/// Room for one header.
+#[btf_map]
+static SCRATCH: PerCpuArray<[u64; 5], 1> = PerCpuArray::new();
+
+/// Puts `value` where a helper can read it, until the next call. Built on the stack, its narrow
+/// fields would be rejected by Linux 6.1 without CAP_PERFMON.
+#[inline(always)]
+pub fn scratch<T>(value: T) -> Option<*mut T> {
+    const { assert!(size_of::<T>() <= size_of::<[u64; 5]>()) };
+    let place = SCRATCH.get_ptr_mut(0)?.cast::<T>();
+    // SAFETY: it fits, the entry is aligned to a word, and only XDP uses this CPU's.
+    unsafe { place.write(value) };
+    Some(place)
+}
 
 #[inline(always)]
 pub fn now() -> u64 {
@@ -101,15 +116,18 @@ pub fn note_reached(key: &Key, now: u64) {
     }
 }
 
+/// Without CAP_PERFMON the verifier also follows paths that only speculation takes. Newer kernels
+/// then reject asking for a process's name, and 6.1 rejects aya-log's writes. So each connect hook
+/// comes in a plain form that does neither, and no other hook logs.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Naming {
-    Named,
-    Nameless,
+pub enum Form {
+    Full,
+    Plain,
 }
 
 /// Notes that the current process was refused `key`, and says whether that is the first time.
 #[inline(always)]
-pub fn note_caller(key: &Key, naming: Naming, now: u64) -> bool {
+pub fn note_caller(key: &Key, form: Form, now: u64) -> bool {
     let caller = Caller { key: *key, pid: bpf_get_current_pid_tgid() >> 32 };
     if let Some(record) = CALLERS.get_ptr_mut(caller) {
         // SAFETY: as in `last_reached`.
@@ -119,7 +137,7 @@ pub fn note_caller(key: &Key, naming: Naming, now: u64) -> bool {
         return false;
     }
     let command =
-        if naming == Naming::Named { bpf_get_current_comm().unwrap_or_default() } else { [0; 16] };
+        if form == Form::Full { bpf_get_current_comm().unwrap_or_default() } else { [0; 16] };
     let record = CallerRecord { refusals: 1, last: now, command };
     CALLERS.insert(caller, record, BPF_NOEXIST.into()).is_ok()
 }

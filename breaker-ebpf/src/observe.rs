@@ -23,7 +23,6 @@ use aya_ebpf::{
     macros::{cgroup_sock, cgroup_sockopt, sock_ops},
     programs::{SockContext, SockOpsContext, SockoptContext},
 };
-use aya_log_ebpf::debug;
 use breaker_common::{Attempt, EVERYONE, Event};
 
 use crate::{
@@ -37,7 +36,7 @@ const SO_ERROR: i32 = 4;
 const SOL_TCP: i32 = 6;
 const TCP_USER_TIMEOUT: i32 = 18;
 const PAGE_SIZE: i32 = 4096;
-const TRIAL: u32 = Attempt::SHARED_TRIAL | Attempt::POD_TRIAL;
+const TRIAL: u64 = Attempt::SHARED_TRIAL | Attempt::POD_TRIAL;
 
 #[sock_ops]
 pub fn handshake(ctx: SockOpsContext) -> u32 {
@@ -191,11 +190,15 @@ fn cut_short(ctx: &SockOpsContext, attempt: &mut Attempt) -> Option<()> {
     let (control, now) = (maps::control()?, maps::now());
     let rules = Rules::of(&attempt.key, maps::rule(&attempt.key.in_scope(EVERYONE))?);
     let decider = rules.decider(&attempt.key, control, now)?;
+    // Plain reads become one at a chosen offset: "tried to add from different maps, paths or scalars".
+    // SAFETY: a reference is valid and aligned.
+    let read = |word: &u64| unsafe { ptr::read_volatile(word) };
+    let (shared, pod) = (read(&attempt.shared_generation), read(&attempt.pod_generation));
     let (trial, generation) = match decider.scope {
-        EVERYONE => (Attempt::SHARED_TRIAL, attempt.shared_generation),
-        _ => (Attempt::POD_TRIAL, attempt.pod_generation),
+        EVERYONE => (Attempt::SHARED_TRIAL, shared),
+        _ => (Attempt::POD_TRIAL, pod),
     };
-    let is_the_trial = attempt.has(trial) && generation == decider.rule.generation;
+    let is_the_trial = attempt.has(trial) && generation == decider.rule.generation.into();
     if is_the_trial || now >= control.lease_until || !is_enforced(decider.rule, control) {
         return None;
     }
@@ -211,10 +214,9 @@ fn cut_short(ctx: &SockOpsContext, attempt: &mut Attempt) -> Option<()> {
                 4,
             )
         };
-        attempt.user_timeout = own;
+        attempt.user_timeout = own.into();
         attempt.flags |= Attempt::RELEASED;
     }
-    debug!(ctx, "released a handshake waiting for port {}", attempt.key.port());
     set_user_timeout(ctx, 1);
     Some(())
 }
@@ -224,7 +226,7 @@ fn cut_short(ctx: &SockOpsContext, attempt: &mut Attempt) -> Option<()> {
 #[inline(always)]
 fn restore_user_timeout(ctx: &SockOpsContext, attempt: &Attempt) {
     if attempt.has(Attempt::RELEASED) {
-        set_user_timeout(ctx, attempt.user_timeout);
+        set_user_timeout(ctx, attempt.user_timeout as u32);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Reads a TCP SYN from an Ethernet frame, and rewrites the frame into its reset.
 //!
-//! Headers are copied to the stack and back, since without `CAP_PERFMON` the verifier allows no
+//! Headers are copied out and back, since without `CAP_PERFMON` the verifier allows no
 //! variable offset on a packet pointer. Fields stay in network byte order: the Internet checksum
 //! comes out the same in either.
 
@@ -13,6 +13,8 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 use breaker_common::Key;
+
+use crate::maps;
 
 const ETHER_IPV4: u16 = 0x0800;
 const ETHER_IPV6: u16 = 0x86dd;
@@ -289,8 +291,8 @@ fn load<T: Default>(ctx: &XdpContext, offset: u32) -> Option<T> {
 }
 
 #[inline(always)]
-fn store<T>(ctx: &XdpContext, offset: u32, mut value: T) {
-    let buffer = ptr::from_mut(&mut value).cast();
+fn store<T>(ctx: &XdpContext, offset: u32, value: T) {
+    let Some(buffer) = maps::scratch(value) else { return };
     // SAFETY: `buffer` has that size. The helper checks bounds.
-    unsafe { bpf_xdp_store_bytes(ctx.ctx, offset, buffer, size_of::<T>() as u32) };
+    unsafe { bpf_xdp_store_bytes(ctx.ctx, offset, buffer.cast(), size_of::<T>() as u32) };
 }

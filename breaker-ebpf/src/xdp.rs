@@ -1,14 +1,11 @@
 //! Answers a forwarded SYN with a reset, for clients that never pass this host's connect hook.
 
-use core::ptr;
-
 use aya_ebpf::{
     bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_SYN_SENT, xdp_action},
     helpers::generated::{bpf_sk_release, bpf_skc_lookup_tcp},
     macros::xdp,
     programs::XdpContext,
 };
-use aya_log_ebpf::debug;
 use breaker_common::Rule;
 
 use crate::{maps, packet::Syn, verdict::is_enforced};
@@ -39,7 +36,6 @@ fn try_reset(ctx: &XdpContext) -> Option<u32> {
     }
     syn.turn_into_reset(ctx)?;
     maps::increment(&mut counters.xdp_reset);
-    debug!(ctx, "reset a connection to port {}", key.port());
     Some(xdp_action::XDP_TX)
 }
 
@@ -47,12 +43,12 @@ fn try_reset(ctx: &XdpContext) -> Option<u32> {
 /// hairpin. Those are the agent's probes, or have already been judged by the connect hook.
 #[inline(always)]
 fn is_sent_from_here(ctx: &XdpContext, syn: &Syn) -> bool {
-    let (mut tuple, length) = syn.reply_tuple();
+    let (tuple, length) = syn.reply_tuple();
+    let Some(tuple) = maps::scratch(tuple) else { return true };
     // SAFETY: `tuple` holds `length` bytes, and a socket that is found is released again.
     unsafe {
         let netns = BPF_F_CURRENT_NETNS as u64;
-        let socket =
-            bpf_skc_lookup_tcp(ctx.ctx.cast(), ptr::from_mut(&mut tuple).cast(), length, netns, 0);
+        let socket = bpf_skc_lookup_tcp(ctx.ctx.cast(), tuple.cast(), length, netns, 0);
         if socket.is_null() {
             return false;
         }

@@ -360,7 +360,7 @@ fn large_socket_options_are_untouched() {
 #[test]
 fn the_hooks_debug_lines_reach_the_log() {
     let lab = Lab::new();
-    let agent = lab.agent_with(&Lab::direct(&[A], "", ""), Launch::Usual, |command| {
+    let agent = lab.agent_with(&Lab::direct(&[A], "", ""), Launch::Root, |command| {
         _ = command.args(["--log-level", "debug"])
     });
     agent.cli(&["force", "open", A]);

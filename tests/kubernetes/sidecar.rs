@@ -48,7 +48,9 @@ fn a_sidecar_guards_its_pod_from_the_first_connection_and_lets_the_job_complete(
     // kube-proxy refuses for a Service with no endpoints, so only the count shows who did.
     let service = || cluster.status(AGENT)["upstreams"][0]["endpoints"][0]["addresses"][0].take();
     eventually("the hook refuses the empty Service", || {
-        cluster.fail(APP, SERVICE);
+        // With no timeout, since a blocking connect heeds only the answer to its second SYN.
+        let output = cluster.attempt(&format!("kubectl exec {APP} -- wget -q http://{SERVICE}/"));
+        assert_contains!(output, "Connection refused");
         service()["refused"] != 0
     });
     assert_contains!(service()["reason"], "ICMP");

@@ -56,8 +56,8 @@ pub fn cargo<'a>(sh: &'a Shell, subcommand: &str) -> Result<Cmd<'a>> {
     let flags = [
         // The hooks use nothing that differs between little-endian machines.
         "--cfg=bpf_target_arch=\"x86_64\"".into(),
-        // For compare-and-swap.
-        "-Ctarget-cpu=v3".into(),
+        // v3 saves half registers on the stack. Without CAP_PERFMON, Linux 6.1 rejects that.
+        "-Ctarget-cpu=v2".into(),
         // Socket storage needs BTF, which is made from the debug information.
         "-Cdebuginfo=2".into(),
         "-Clink-arg=--btf".into(),

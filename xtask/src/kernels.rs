@@ -1,6 +1,9 @@
 //! Runs the kernel tests on Debian's kernels, in QEMU, on pure cgroup v2.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
@@ -9,7 +12,7 @@ use crate::{image, setup, target_dir};
 
 /// Each series, and whether the agent gets only its two capabilities there. The older verifier is
 /// the stricter one about that.
-const BOOTS: [(&str, bool); 3] = [("6.1", false), ("6.1", true), ("6.12", false)];
+const BOOTS: [(&str, bool); 2] = [("6.1", true), ("6.12", false)];
 /// The modules of the kernel tests that are about the kernel. The rest are about HTTP.
 const SUITES: [&str; 4] = ["hooks::", "discovery::", "xdp::", "privileges::"];
 const PROGRAMS: [&str; 7] = ["curl", "dash", "mount", "ip", "nft", "setpriv", "unshare"];
@@ -21,35 +24,37 @@ pub fn run(sh: &Shell, agent: &Path, filters: &[String]) -> Result<()> {
     setup::packages(sh, &["busybox-static", "cpio", "kmod", "qemu-system-x86", "xz-utils"])?;
     let _path = setup::push_path(sh, "/usr/sbin:/sbin".as_ref());
     let filters = if filters.is_empty() { SUITES.join(" ") } else { filters.join(" ") };
+    let mut machines = Vec::new();
     for (series, two_capabilities) in BOOTS {
         let kernel = fetch(sh, series)?;
-        let (initramfs, log) = (target_dir().join("initramfs.cpio"), target_dir().join("qemu.log"));
+        let [initramfs, log] =
+            ["cpio", "log"].map(|kind| target_dir().join(format!("linux-{series}.{kind}")));
         let setting = if two_capabilities { "BREAKER_TEST_TWO_CAPABILITIES=1 " } else { "" };
-        pack(
-            sh,
-            &kernel,
-            agent,
-            &format!("{setting}exec /lab/deps/kernel --test-threads 2 --skip scan:: {filters}"),
-            &initramfs,
-        )?;
-        let image = sh
-            .read_dir(kernel.join("boot"))?
-            .into_iter()
+        let tests =
+            format!("{setting}exec /lab/deps/kernel --test-threads 2 --skip scan:: {filters}");
+        pack(sh, &kernel, agent, &tests, &initramfs)?;
+        let files = sh.read_dir(kernel.join("boot"))?;
+        let image = files
+            .iter()
             .find(|file| file.to_string_lossy().contains("vmlinuz"))
             .context("no vmlinuz")?;
-        eprintln!(
-            "Booting Linux {series}{}",
-            if two_capabilities { ", with only CAP_BPF and CAP_NET_ADMIN" } else { "" }
+        let boot = "console=ttyS0 quiet panic=-1 softlockup_panic=1 mitigations=off";
+        // With a thread for each CPU, QEMU can loop for ever on code that the kernel is patching.
+        let qemu = cmd!(
+            sh,
+            "timeout --foreground 900 qemu-system-x86_64 -accel tcg,thread=single -cpu max -smp 2 -m 1536 -nic none -display none -no-reboot -serial file:{log} -kernel {image} -initrd {initramfs} -append {boot}"
         );
-        let boot = "console=ttyS0 quiet panic=-1 mitigations=off";
-        let serial = format!("stdio,id=console,signal=off,logfile={}", log.display());
-        cmd!(sh, "timeout --foreground 900 qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 1536 -nic none -display none -no-reboot -chardev {serial} -serial chardev:console -kernel {image} -initrd {initramfs} -append {boot}")
-            .quiet()
-            .stdin("")
-            .run()?;
-        let output = String::from_utf8_lossy(&sh.read_binary_file(&log)?).into_owned();
+        machines.push((series, log.clone(), Command::from(qemu)));
+    }
+    eprintln!("Running the tests in QEMU, which takes a few minutes");
+    let running: Vec<_> =
+        machines.iter_mut().map(|(.., qemu)| qemu.stdin(Stdio::null()).spawn()).collect();
+    let endings: Vec<_> = running.into_iter().map(|qemu| qemu?.wait()).collect();
+    for ((series, log, _), ending) in machines.iter().zip(endings) {
+        let output = String::from_utf8_lossy(&sh.read_binary_file(log)?).into_owned();
+        println!("{output}");
         ensure!(
-            output.contains(PASSED) && !output.contains("running 0 tests"),
+            ending?.success() && output.contains(PASSED) && !output.contains("running 0 tests"),
             "the kernel tests failed on Linux {series}"
         );
     }

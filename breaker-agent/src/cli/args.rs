@@ -1,8 +1,13 @@
 //! Commands and flags. Help, completions and the man page are made from these.
 
-use std::{ffi::OsString, num::NonZero, path::PathBuf, time::Duration};
+use std::{
+    ffi::{OsStr, OsString},
+    num::NonZero,
+    path::PathBuf,
+    time::Duration,
+};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{
     api::Forced,
@@ -189,6 +194,20 @@ fn parse_workers(text: &str) -> Result<NonZero<usize>, String> {
         .ok()
         .filter(|count: &NonZero<usize>| count.get() <= 256)
         .ok_or("use a whole number from 1 to 256".into())
+}
+
+impl Cli {
+    /// As everywhere, an empty variable counts as unset.
+    pub fn of_process() -> Self {
+        let unless_empty = |flag: Arg| match flag.get_env().and_then(OsStr::to_str) {
+            Some(name) if std::env::var(name).is_ok_and(|value| value.trim().is_empty()) => {
+                flag.env(None)
+            }
+            _ => flag,
+        };
+        let command = Self::command().mut_subcommands(|command| command.mut_args(unless_empty));
+        Self::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+    }
 }
 
 impl Global {

@@ -101,8 +101,12 @@ fn examine(kernel: &Kernel) -> Findings {
         plan.cgroup = Some("/".into());
         let refuses = findings
             .run("refusal", can_load && mounted, || selfcheck::run(&mut Loaded::new(&plan)?));
-        if refuses && !preflight::can_name_processes() {
-            findings.add("names", Verdict::Note, "`status` shows refused processes by id alone; this kernel tells their names only with CAP_PERFMON");
+        if refuses && !preflight::has_perfmon() {
+            findings.add(
+                "names",
+                Verdict::Note,
+                "`status` shows refused processes by id alone; their names need CAP_PERFMON",
+            );
         }
         match &kernel.cgroup {
             None => findings.add(

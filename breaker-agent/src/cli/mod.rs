@@ -19,7 +19,7 @@ use std::{
 
 use anyhow::Result;
 use args::{Cli, Command};
-use clap::{CommandFactory, Parser};
+use clap::CommandFactory;
 
 use crate::{config::ConfigError, kernel::selfcheck};
 
@@ -29,7 +29,7 @@ use crate::{config::ConfigError, kernel::selfcheck};
 struct UsageError(String);
 
 pub fn main() -> ExitCode {
-    match dispatch(Cli::parse()) {
+    match dispatch(Cli::of_process()) {
         Ok(code) => code,
         Err(error)
             if error

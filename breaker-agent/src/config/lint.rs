@@ -32,6 +32,7 @@ pub fn upstream(upstream: &Upstream, tables: &[&raw::Policy]) -> Vec<String> {
     let proxied = upstream.listen.is_some();
     let speaks_http =
         proxied || (upstream.probe.is_some() && (has(Scheme::Http) || has(Scheme::Https)));
+    let speaks_tls = speaks_http && has(Scheme::Https);
     let status_class = policies()
         .flat_map(|policy| break_on_names(policy.break_on))
         .find(|name| name.starts_with("http"));
@@ -60,7 +61,7 @@ pub fn upstream(upstream: &Upstream, tables: &[&raw::Policy]) -> Vec<String> {
             "min_pool_size is above the number of endpoints, so any fallback is always in use; lower it",
         ),
         (
-            !upstream.roots.is_empty() && !(speaks_http && has(Scheme::Https)),
+            !upstream.roots.is_empty() && !speaks_tls,
             "ca_file is used only when the proxy or a probe speaks to an https:// endpoint",
         ),
         (

@@ -54,10 +54,10 @@ impl Loaded {
             loader.map_max_entries("PODS", 1).map_max_entries("REACHED", 1);
         }
         let object = loader.load(OBJECT).context("the kernel did not accept the maps")?;
-        let connect = if preflight::can_name_processes() {
+        let connect = if preflight::has_perfmon() {
             ["connect4", "connect6"]
         } else {
-            ["connect4_nameless", "connect6_nameless"]
+            ["connect4_plain", "connect6_plain"]
         };
         let mut hooks = Hooks { object, connect, interfaces: Vec::new() };
         hooks

@@ -9,22 +9,34 @@ use nix::sys::utsname::uname;
 
 const CAP_NET_ADMIN: u32 = 12;
 const CAP_SYS_ADMIN: u32 = 21;
+const CAP_PERFMON: u32 = 38;
 const CAP_BPF: u32 = 39;
 const PROXY_ALONE: &str = "or use `--cgroup off` for the proxy alone";
 
-pub fn privileges() -> Result<String> {
+fn effective_capabilities() -> Result<u64> {
     let status = std::fs::read_to_string("/proc/self/status")
         .context("cannot read /proc/self/status; mount /proc")?;
     let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-    judge_capabilities(mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0))
+    Ok(mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0))
+}
+
+fn has(effective: u64, capability: u32) -> bool {
+    effective & (1 << capability | 1 << CAP_SYS_ADMIN) != 0
+}
+
+pub fn privileges() -> Result<String> {
+    judge_capabilities(effective_capabilities()?)
+}
+
+/// Whether the hooks may read a refused process's name, and write debug lines.
+pub fn has_perfmon() -> bool {
+    effective_capabilities().is_ok_and(|effective| has(effective, CAP_PERFMON))
 }
 
 fn judge_capabilities(effective: u64) -> Result<String> {
-    let has =
-        |capability: u32| effective >> capability & 1 == 1 || effective >> CAP_SYS_ADMIN & 1 == 1;
     let needed = [("CAP_BPF", CAP_BPF), ("CAP_NET_ADMIN", CAP_NET_ADMIN)];
     let missing: Vec<_> =
-        needed.into_iter().filter(|(_, bit)| !has(*bit)).map(|(name, _)| name).collect();
+        needed.into_iter().filter(|(_, bit)| !has(effective, *bit)).map(|(name, _)| name).collect();
     if !missing.is_empty() {
         bail!(
             "missing privileges: loading the hooks needs {}; run with sudo, grant the capabilities, {PROXY_ALONE}",
@@ -40,12 +52,6 @@ pub fn helper() -> Result<String> {
         format!("the kernel lets this process load no eBPF; leave any user namespace, seccomp filter or sandbox, {PROXY_ALONE}")
     })?;
     judge_kernel(&uname()?.release().to_string_lossy(), supported)
-}
-
-/// Whether the hooks may read a refused process's name. Newer kernels want CAP_PERFMON for that.
-pub fn can_name_processes() -> bool {
-    is_helper_supported(ProgramType::CgroupSockAddr, BpfHelper::BPF_FUNC_get_current_comm)
-        .unwrap_or(false)
 }
 
 fn judge_kernel(release: &str, has_helper: bool) -> Result<String> {

@@ -56,8 +56,10 @@ impl Reports {
 fn decode(event: &Event) -> Report {
     let attempt = &event.attempt;
     let (address, started) = (attempt.key.address(), Time(attempt.started));
-    let stamp =
-        |generation, trial| Stamp { generation, trial: attempt.has(trial).then_some(started) };
+    let stamp = |generation: u64, trial| Stamp {
+        generation: generation as u32,
+        trial: attempt.has(trial).then_some(started),
+    };
     let handshake = Handshake {
         id: attempt.id,
         address,

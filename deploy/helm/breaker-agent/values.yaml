@@ -23,7 +23,7 @@ config:
   #     listen: 0.0.0.0:4000
   #     endpoints: [https://pypi.example.com]
 
-# false: only CAP_BPF and CAP_NET_ADMIN. Newer kernels then hide the names of refused processes.
+# false: only CAP_BPF and CAP_NET_ADMIN. Refused processes are then shown by id, not by name.
 privileged: true
 
 # The admin port: metrics, health checks and the dashboard.
