@@ -115,6 +115,9 @@ seal() {
     hostname node1
     ip link set lo up
     ip address add $NODE_IP/32 dev lo
+    # A route to nowhere, since kube-proxy rejects for an empty Service only what can be forwarded.
+    ip link add nowhere up type veth
+    ip route add 10.96.0.0/16 dev nowhere
     # A /sys for this network namespace, with only our own cgroups in it.
     local hierarchies
     hierarchies=$(awk '$3 ~ /^cgroup2?$/ {print $2, $3, $4}' /proc/mounts)

@@ -53,7 +53,7 @@ pub fn cargo<'a>(sh: &'a Shell, subcommand: &str) -> Result<Cmd<'a>> {
     let (library, output) = (rust_sources(sh)?, target_dir().join("ebpf"));
     let cargo_home =
         sh.var("CARGO_HOME").or_else(|_| sh.var("HOME").map(|home| home + "/.cargo"))?;
-    let flags = [
+    let mut flags = vec![
         // The hooks use nothing that differs between little-endian machines.
         "--cfg=bpf_target_arch=\"x86_64\"".into(),
         // v3 saves half registers on the stack. Without CAP_PERFMON, Linux 6.1 rejects that.
@@ -66,9 +66,11 @@ pub fn cargo<'a>(sh: &'a Shell, subcommand: &str) -> Result<Cmd<'a>> {
         "-Clink-arg=--disable-expand-memcpy-in-order".into(),
         format!("-Clinker={}", linker.display()),
         format!("--remap-path-prefix={}=.", root().display()),
-        format!("--remap-path-prefix={cargo_home}=cargo"),
         format!("--remap-path-prefix={}=rust", library.display()),
     ];
+    for registry in sh.read_dir(format!("{cargo_home}/registry/src"))? {
+        flags.push(format!("--remap-path-prefix={}=crates", registry.display()));
+    }
     Ok(cmd!(sh, "cargo {subcommand} --locked --release --manifest-path breaker-ebpf/Cargo.toml --target {TARGET} -Zbuild-std=core --target-dir {output}")
         .env("RUSTC_BOOTSTRAP", "1")
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", library)
