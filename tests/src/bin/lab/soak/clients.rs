@@ -122,7 +122,7 @@ fn upload(storm: &Storm, http: &mut Http, length: usize) -> Result<Served, Strin
     // Half have no body, since then only the method forbids sending one again.
     let (path, body) =
         (format!("/{id}/digest"), format!("{id} ").repeat(length / 8 * (id as usize % 2)));
-    if storm.plant == Some(Plant::DuplicatePost) && id == 100 {
+    if storm.plant == Some(Plant::DuplicatePost) && id.is_multiple_of(100) {
         http.try_request("POST", &path, &[], &body)?;
     }
     let reply = http.try_request("POST", &path, &[], &body)?;
