@@ -155,7 +155,9 @@ fn instructions(bytes: &[u8]) -> Result<BTreeMap<String, Code>> {
     Ok(functions)
 }
 
-/// A mangled name ends in a hash that depends on the folder.
+/// A mangled name has its crate's hash between `Cs` and `_`, and that depends on the folder.
 fn without_hash(name: &str) -> String {
-    name.rsplit_once("17h").map_or(name, |(stem, _)| stem).into()
+    let parts =
+        name.split_once("Cs").and_then(|(head, rest)| Some([head, rest.split_once('_')?.1]));
+    parts.map_or(name.into(), |parts| parts.concat())
 }
