@@ -98,7 +98,7 @@ pub fn update_package_lists(sh: &Shell) -> Result<()> {
 fn apt(sh: &Shell, arguments: &[&str]) -> Result<()> {
     let as_root = as_root();
     let (first, rest) = as_root.split_first().context("there is always `env`")?;
-    Ok(cmd!(sh, "{first} {rest...} DEBIAN_FRONTEND=noninteractive apt-get -qq {arguments...}")
+    Ok(cmd!(sh, "{first} {rest...} DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 {arguments...}")
         .quiet()
         .run()?)
 }
