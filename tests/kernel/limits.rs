@@ -159,7 +159,7 @@ fn running_out_of_ports_is_survived() {
 fn time_that_the_agent_spent_frozen_is_not_held_against_an_upstream() {
     use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
     let lab = Lab::new();
-    let server = Server::start("192.0.2.10:80");
+    let server = Server::start(A);
     let agent = lab.agent(&Lab::proxied(&[&server.url], "timeout = 2", ""));
     let mut clients = [(); 3].map(|()| Raw::send("GET /delay/1000 HTTP/1.1\r\nhost: web\r\n\r\n"));
     until("the requests are in flight", || server.requests() == clients.len());

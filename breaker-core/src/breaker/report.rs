@@ -54,10 +54,7 @@ impl Breaker {
     }
 
     pub fn endpoints_at(&self, at: SocketAddr) -> impl Iterator<Item = EndpointId> {
-        self.addresses
-            .get(&at)
-            .into_iter()
-            .flat_map(move |address| address.endpoints.iter().copied())
+        self.addresses.get(&at).into_iter().flat_map(|address| address.endpoints.iter().copied())
     }
 
     pub fn discovered(&self) -> impl Iterator<Item = SocketAddr> {
