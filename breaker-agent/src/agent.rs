@@ -1,51 +1,72 @@
-//! Wires the parts together, and keeps them in step with the config.
+//! Wires the parts together, and keeps them in step with the config and with the guarded cgroup.
+//!
+//! This runs on the main thread, beside the sources and the proxy's accepting. Whatever may wait on
+//! a disk, such as reading the config or certificates, happens here and not in the control loop.
 
-use std::{future::pending, num::NonZero, path::PathBuf, rc::Rc, sync::Arc, time::Duration};
+use std::{
+    num::NonZero,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
-    sync::mpsc,
-    task::spawn_local,
+    sync::{mpsc, watch},
     time::{Interval, MissedTickBehavior, interval, timeout},
 };
 
 use crate::{
-    admin::{Admin, Doors, ReloadRequest},
-    api::Done,
+    api::{self, Done},
+    bpf::{self, Hooks, Loaded, Placement, cgroup},
     config::{CgroupChoice, Config, Source},
-    dns::Dns,
-    engine::{Attachment, Engine, Resolution},
-    kernel::{self, Hooks, Loaded, Plan},
-    pods::Pods,
-    probe::Probes,
+    control,
+    event::{Event, Events},
+    net::Dialer,
+    observe::{Listeners, Reload, Shared, SocketFile},
     proxy::{Bound, Proxy},
-    task::Task,
-    watch::FileWatch,
+    routes::Catalog,
+    snapshot::{Attachment, Part, Published, Snapshot},
+    sources::{Dns, FileWatch, Pods, Probes},
 };
 
 /// Names that take longer to look up are guarded from when they arrive.
 const FIRST_LOOKUPS: Duration = Duration::from_secs(2);
-const FILE_POLL: Duration = Duration::from_millis(500);
+/// How often the config file and the guarded cgroup are looked at.
+const POLL: Duration = Duration::from_millis(500);
 /// A worker handles tens of thousands of requests a second, and each has pools of its own.
 const MAX_DEFAULT_WORKERS: usize = 4;
 
 pub struct Agent {
-    pub engine: Arc<Engine>,
     source: Source,
+    catalog: Arc<Catalog>,
+    events: Events,
+    published: Published,
+    /// The running config, and whether the agent is ready, for the admin port.
+    config: watch::Sender<Arc<Config>>,
+    ready: watch::Sender<bool>,
     hooks: Option<Hooks>,
+    /// The guarded cgroup, and the id of the one that the hooks are on.
+    cgroup: Option<(PathBuf, u64)>,
     proxy: Proxy,
     dns: Dns,
     probes: Probes,
     pods: Option<Pods>,
-    admin: Rc<Admin>,
-    reloads: mpsc::Receiver<ReloadRequest>,
-    file: Option<(FileWatch, Interval)>,
-    _tasks: Vec<Task>,
+    file: Option<FileWatch>,
+    /// The last reload's error, and when to try again. Its cause may lie outside the file.
+    failed: Option<(String, Instant)>,
+    reloads: mpsc::Receiver<Reload>,
+    polls: Interval,
+    _socket: Option<SocketFile>,
 }
 
-/// Why to reload. It holds whoever waits for the result.
-pub struct Trigger(pub Option<ReloadRequest>);
+/// Something for [`Agent::attend`] to do.
+pub enum Chore {
+    /// It holds whoever waits for the result.
+    Reload(Option<Reload>),
+    Poll,
+}
 
 impl Agent {
     /// Returns when the hooks are live and the ports are open.
@@ -57,134 +78,198 @@ impl Agent {
     ) -> Result<Self> {
         config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         raise_open_files();
-        let doors = Doors::open(&config.admin)?;
+        let file = source.path.as_deref().map(FileWatch::new);
+        let listeners = Listeners::open(&config.admin)?;
         let per_pod = config.kernel.cgroup == Some(CgroupChoice::Pods);
-        let plan = Plan { cgroup, per_pod, interfaces: config.kernel.xdp.clone() };
-        let (hooks, maps, reports) = match kernel::start(&plan)? {
-            Some(Loaded { hooks, maps, reports, own_sockets }) => {
-                (Some(hooks), Some((maps, own_sockets)), Some(reports))
+        let cgroup_id = cgroup.as_deref().map(cgroup::id_of).transpose()?;
+        let placement = Placement { cgroup, per_pod, interfaces: config.kernel.xdp.clone() };
+        let (hooks, maps, own_sockets) = match bpf::start(&placement)? {
+            Some(Loaded { hooks, maps, buffers, own_sockets }) => {
+                (Some(hooks), Some((maps, buffers)), Some(Arc::new(own_sockets)))
             }
             None => (None, None, None),
         };
         let attachment = Attachment {
-            cgroup: plan.cgroup.as_ref().map(|path| path.display().to_string()),
+            cgroup: placement.cgroup.as_ref().map(|path| path.display().to_string()),
             per_pod,
             interfaces: hooks.as_ref().map(|hooks| hooks.interfaces.clone()).unwrap_or_default(),
         };
-        let config = Arc::new(config);
-        let engine = Arc::new(Engine::new(config.clone(), maps, attachment));
-        let (reload_requests, reloads) = mpsc::channel(1);
-        let (admin, mut tasks) = doors.serve(engine.clone(), reload_requests);
-        let driven = engine.clone();
-        tasks.push(spawn_local(async move { driven.drive(reports).await }).into());
+        let catalog = Arc::new(Catalog::first(config, Dialer(own_sockets)));
+        let (events, published) = control::start(catalog.clone(), attachment, maps)?;
 
+        let (config, ready) =
+            (watch::Sender::new(catalog.config.clone()), watch::Sender::new(false));
+        let (reload, reloads) = mpsc::channel(1);
+        let _socket = listeners.serve(Shared {
+            events: events.clone(),
+            published: published.clone(),
+            config: config.subscribe(),
+            ready: ready.subscribe(),
+            reload,
+        })?;
         // The standard library's count respects the cgroup's CPU limit.
         let usual_workers = || {
             std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_DEFAULT_WORKERS)
         };
+        let mut polls = interval(POLL);
+        polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut agent = Self {
-            proxy: Proxy::new(engine.clone(), workers.map_or_else(usual_workers, NonZero::get)),
-            dns: Dns::new(engine.clone()),
-            probes: Probes::new(engine.clone()),
-            pods: match plan.cgroup.as_deref().filter(|_| per_pod) {
-                Some(root) => Some(Pods::new(engine.clone(), root, &source.environment).await?),
+            proxy: Proxy::new(events.clone(), workers.map_or_else(usual_workers, NonZero::get)),
+            dns: Dns::new(events.clone()),
+            probes: Probes::new(events.clone()),
+            pods: match placement.cgroup.as_deref().filter(|_| per_pod) {
+                Some(root) => Some(Pods::new(events.clone(), root, &source.environment).await?),
                 None => None,
             },
-            file: source.path.as_deref().map(|path| {
-                let mut ticks = interval(FILE_POLL);
-                ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-                (FileWatch::new(path), ticks)
-            }),
-            engine,
+            cgroup: placement.cgroup.zip(cgroup_id),
+            failed: None,
             source,
+            catalog,
+            events,
+            published,
+            config,
+            ready,
             hooks,
-            admin,
+            file,
             reloads,
-            _tasks: tasks,
+            polls,
+            _socket,
         };
-        let bound = agent.proxy.bind(&config)?;
-        agent.follow(&config, bound);
+        let bound = agent.proxy.bind(&agent.catalog.config)?;
+        agent.follow(bound);
         _ = timeout(FIRST_LOOKUPS, agent.first_lookups()).await;
-        kernel::sys::release_free_memory();
-        agent.admin.ready.set(true);
+        agent.events.flush().await;
+        bpf::sys::release_free_memory();
+        agent.ready.send_replace(true);
         Ok(agent)
     }
 
-    /// Brings every part in step with the engine's config.
-    fn follow(&mut self, config: &Config, bound: Bound) {
-        self.proxy.serve(bound);
-        self.dns.follow(config);
-        self.probes.follow();
+    /// Brings every part in step with the catalog.
+    fn follow(&mut self, bound: Bound) {
+        self.config.send_replace(self.catalog.config.clone());
+        self.proxy.serve(&self.catalog, bound);
+        self.dns.follow(&self.catalog);
+        self.probes.follow(&self.catalog);
         if let Some(pods) = &mut self.pods {
-            pods.follow(&config.kubernetes);
+            pods.follow(&self.catalog.config.kubernetes);
         }
     }
 
     async fn first_lookups(&self) {
-        for upstream in self.engine.upstreams() {
-            for endpoint in upstream.routing.load_full().endpoints.iter() {
-                _ = endpoint
-                    .live
-                    .resolution
-                    .subscribe()
-                    .wait_for(|resolution| *resolution != Resolution::Pending)
-                    .await;
-            }
+        for (_, name) in self.catalog.names() {
+            name.answer().await;
         }
     }
 
-    /// Waits until somebody asks for a reload, or the file changes.
-    pub async fn next_trigger(&mut self) -> Trigger {
-        let change = async {
-            let Some((file, ticks)) = &mut self.file else { return pending().await };
-            while !file.has_settled_anew() {
-                ticks.tick().await;
-            }
-        };
+    /// Unlike [`Agent::attend`], this may be cancelled.
+    pub async fn next_chore(&mut self) -> Chore {
         tokio::select! {
-            Some(request) = self.reloads.recv() => Trigger(Some(request)),
-            () = change => Trigger(None),
+            Some(request) = self.reloads.recv() => Chore::Reload(Some(request)),
+            _ = self.polls.tick() => Chore::Poll,
         }
     }
 
-    pub fn reload(&mut self, Trigger(request): Trigger) {
-        if let Some((file, _)) = &mut self.file {
+    pub async fn attend(&mut self, chore: Chore) {
+        if let Chore::Reload(request) = chore {
+            let result = self.reload(true).await;
+            _ = request.map(|request| request.send(result));
+            return;
+        }
+        self.reattach().await;
+        let edited = self.file.as_mut().is_some_and(FileWatch::has_settled_anew);
+        let settled = self.file.as_ref().is_none_or(FileWatch::is_as_read);
+        if edited || (settled && self.failed.as_ref().is_some_and(|it| it.1 <= Instant::now())) {
+            _ = self.reload(edited).await;
+        }
+    }
+
+    /// A failure that is not `asked` for is recorded only if it differs from the last.
+    async fn reload(&mut self, asked: bool) -> Result<Done, String> {
+        if let Some(file) = &mut self.file {
             file.mark_read();
         }
-        let result = self.try_reload().map_err(|error| format!("{error:#}"));
-        self.engine.on_reload(&result);
-        kernel::sys::release_free_memory();
-        if let Some(request) = request {
-            _ = request.send(result);
+        let started = Instant::now();
+        let result = self.try_reload().await.map_err(|error| format!("{error:#}"));
+        // However large the file, trying again takes a small share of the time.
+        let again = Instant::now() + started.elapsed() * 50 + POLL;
+        let failed = result.as_ref().err().map(|error| (error.clone(), again));
+        let before = std::mem::replace(&mut self.failed, failed).map(|(error, _)| error);
+        if asked || before.as_ref() != result.as_ref().err() {
+            self.events.send(Event::Reloaded(result.clone())).await;
         }
+        bpf::sys::release_free_memory();
+        result
     }
 
     /// All that can fail comes before the first change.
-    fn try_reload(&mut self) -> Result<Done> {
-        let mut config = self.source.load()?;
-        let mut notes = std::mem::take(&mut config.warnings);
-        notes.extend(keep_what_needs_a_restart(&mut config, &self.engine.config()));
-        let bound = self.proxy.bind(&config)?;
-        let config = Arc::new(config);
-        self.engine.configure(config.clone());
-        self.follow(&config, bound);
-        let message =
-            self.source.path.as_ref().map_or("there is no config file to reload".into(), |path| {
-                format!("reloaded {}", path.display())
+    async fn try_reload(&mut self) -> Result<Done> {
+        let (mut config, running) = (self.source.load()?, &self.catalog.config);
+        let Some(path) = self.source.path.clone() else {
+            return Ok(Done {
+                message: "there is no config file to reload".into(),
+                notes: Vec::new(),
             });
-        Ok(Done { message, notes })
+        };
+        ensure!(
+            running.is_blank || !config.is_blank,
+            "{}: the file sets nothing at all, as after a full disk or a bad template; \
+             to guard nothing, write `enabled = false` under [circuit_breaker]",
+            path.display()
+        );
+        let mut notes = std::mem::take(&mut config.warnings);
+        notes.extend(keep_what_needs_a_restart(&mut config, running));
+        let bound = self.proxy.bind(&config)?;
+        self.catalog = Arc::new(self.catalog.next(config));
+        // A new upstream's port must not serve before its route is published.
+        self.events.send(Event::Configured(self.catalog.clone())).await;
+        self.events.flush().await;
+        self.follow(bound);
+        Ok(Done { message: format!("reloaded {}", path.display()), notes })
     }
 
-    pub fn saw_connection(&self) -> bool {
-        self.engine.saw_connect() || self.proxy.saw_connection()
+    /// systemd removes a unit's cgroup and makes it anew on a restart, and the hooks go with it.
+    async fn reattach(&mut self) {
+        let (Some(hooks), Some((path, attached))) = (&mut self.hooks, &mut self.cgroup) else {
+            return;
+        };
+        let result = match cgroup::id_of(path) {
+            Ok(id) if id == *attached => return,
+            Ok(id) => hooks.attach(path).map(|()| id),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Err(error.into()),
+            Err(_) => return,
+        };
+        if let Ok(id) = result {
+            *attached = id;
+            tracing::info!("attached again to {}, which was made anew", path.display());
+            self.events.send(Event::Reattached(id)).await;
+        }
+        let trouble = result.err().map(|error| {
+            format!(
+                "the cgroup {} was removed, and nothing in it is guarded: {error:#}",
+                path.display()
+            )
+        });
+        self.events.send(Event::Trouble(Part::Cgroup, trouble)).await;
+    }
+
+    pub async fn snapshot(&self) -> Box<Snapshot> {
+        self.events.snapshot().await
+    }
+
+    pub fn recent_events(&self) -> Vec<api::Event> {
+        self.published.journal.borrow().iter().cloned().collect()
+    }
+
+    pub fn proxy_saw_connection(&self) -> bool {
+        self.proxy.saw_connection()
     }
 
     /// Stops refusing at once, then lets running requests finish.
     pub async fn drain(&mut self) {
-        self.admin.ready.set(false);
+        self.ready.send_replace(false);
         self.hooks = None;
         self.reloads.close();
-        if timeout(self.engine.config().limits.drain_timeout, self.proxy.drain()).await.is_err() {
+        if timeout(self.catalog.config.limits.drain_timeout, self.proxy.drain()).await.is_err() {
             tracing::warn!("limits.drain_timeout is over, so the remaining connections are cut");
         }
     }

@@ -1,4 +1,4 @@
-//! The JSON of the admin API, which the engine writes and the CLI reads. Times are RFC 3339.
+//! The JSON of the admin API, which the agent writes and the CLI reads. Times are RFC 3339.
 
 use std::{fmt, net::SocketAddr};
 
@@ -32,6 +32,25 @@ impl fmt::Display for State {
     }
 }
 
+/// The callers whom a circuit or a refusal is about. With neither field, that is everyone.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Who {
+    /// `namespace/name`
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+    /// The cookie of a network namespace other than the agent's, as `SO_NETNS_COOKIE` gives it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub netns: Option<u64>,
+}
+
+impl Who {
+    /// `None` for everyone.
+    pub fn describe(&self) -> Option<String> {
+        let pod = self.pod.as_ref().map(|pod| format!("pod {pod}"));
+        pod.or(self.netns.map(|cookie| format!("network namespace {cookie}")))
+    }
+}
+
 /// `GET /api/status`
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -42,6 +61,9 @@ pub struct Status {
     pub started: String,
     /// Why the file on disk is not the config that is running, if it is not.
     pub config_error: Option<String>,
+    /// What keeps the agent from guarding all that it was asked to.
+    #[serde(default)]
+    pub problems: Vec<String>,
     pub cgroup: Option<String>,
     pub xdp: Vec<String>,
     /// With `cgroup = "pods"`, the enrolled pods.
@@ -91,8 +113,8 @@ pub struct Endpoint {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Address {
     pub address: SocketAddr,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub pod: Option<String>,
+    #[serde(flatten)]
+    pub caller: Who,
     #[serde(flatten)]
     pub circuit: Circuit,
     /// Whether the kernel refuses it now, for its own circuit or on behalf of its endpoints.
@@ -121,8 +143,8 @@ pub struct Explanation {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Explained {
     pub target: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub pod: Option<String>,
+    #[serde(flatten)]
+    pub caller: Who,
     #[serde(flatten)]
     pub circuit: Circuit,
     /// For an address, whether the kernel refuses it now.
@@ -141,8 +163,8 @@ pub struct Outcome {
 pub struct Caller {
     pub pid: u64,
     pub command: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub pod: Option<String>,
+    #[serde(flatten)]
+    pub caller: Who,
     pub address: SocketAddr,
     pub refused: u64,
     pub last: String,
@@ -158,8 +180,8 @@ pub struct Event {
     /// `name:url` or `ip:port`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub pod: Option<String>,
+    #[serde(flatten)]
+    pub caller: Who,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub from: Option<State>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -218,7 +240,7 @@ pub enum Forced {
 }
 
 /// The answer to a command.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Done {
     pub message: String,
     pub notes: Vec<String>,

@@ -1,23 +1,36 @@
 //! A circuit breaker for Linux. This is the program's inside, not an interface for others.
+//!
+//! A module imports only those in the groups below its own, and `tests/imports.rs` keeps it so.
+//! `ARCHITECTURE.md` says what each is for.
 
-mod admin;
-mod agent;
-mod alarm;
-mod api;
 pub mod cli;
-mod clock;
-pub mod config;
-mod dns;
-mod engine;
-mod kernel;
-mod listen;
-mod logging;
-mod pods;
-mod probe;
+
+mod agent;
+
+mod control;
+mod observe;
+
 mod proxy;
+mod sources;
+
+mod event;
+
+mod snapshot;
+
+mod routes;
+
+mod net;
+
+mod bpf;
+
+pub mod config;
+
+mod api;
+mod clock;
+mod english;
+mod logging;
 mod task;
-mod transport;
-mod watch;
+mod timer;
 
 /// For the fuzzer.
 #[doc(hidden)]

@@ -4,8 +4,10 @@ use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use bytemuck::{Pod, Zeroable};
 
-/// The scope of a circuit that is not one pod's.
+/// The scope of a circuit that is not one pod's or one network namespace's.
 pub const EVERYONE: u64 = 0;
+/// This bit marks a scope as the cookie of a network namespace. No cgroup id has it.
+pub const NAMESPACE: u64 = 1 << 63;
 
 /// The third word of an IPv4-mapped address.
 const MAPPED: u32 = 0xffff_u32.to_be();
@@ -14,7 +16,7 @@ const MAPPED: u32 = 0xffff_u32.to_be();
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Key {
-    /// [`EVERYONE`], or the id of a pod's cgroup.
+    /// [`EVERYONE`], the id of a pod's cgroup, or a cookie with [`NAMESPACE`].
     pub scope: u64,
     /// In network byte order. Whole words, for the same reason as in [`crate::Attempt`].
     ip: [u64; 2],
@@ -60,6 +62,28 @@ impl Key {
     #[inline(always)]
     pub fn in_scope(&self, scope: u64) -> Self {
         Self { scope, ..*self }
+    }
+
+    #[inline(always)]
+    pub fn is_in_namespace(&self) -> bool {
+        self.scope & NAMESPACE != 0
+    }
+
+    #[inline(always)]
+    pub fn is_in_pod(&self) -> bool {
+        self.scope != EVERYONE && !self.is_in_namespace()
+    }
+
+    /// The `bpf_sock_tuple` that finds a listener on this address, and its length. Its source is 0.
+    #[inline(always)]
+    pub fn listener_tuple(&self) -> ([u64; 5], u32) {
+        let ports = (u64::from(self.port().swap_bytes()) << 16).to_le();
+        let low = u64::from_le(self.ip[1]);
+        if self.ip[0] == 0 && low as u32 == MAPPED.to_le() {
+            ([(low >> 32 << 32).to_le(), ports, 0, 0, 0], 12)
+        } else {
+            ([0, 0, self.ip[0], self.ip[1], ports], 36)
+        }
     }
 
     #[inline(always)]

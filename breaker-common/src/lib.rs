@@ -7,15 +7,15 @@
 mod key;
 
 use bytemuck::{Pod, Zeroable};
-pub use key::{EVERYONE, Key};
+pub use key::{EVERYONE, Key, NAMESPACE};
 
-/// Entries in the `RULES` and `COUNTERS` maps: addresses, plus one for each pod's own circuit.
+/// Entries in the `RULES` and `COUNTERS` maps: addresses, and the circuits of pods and namespaces.
 pub const MAX_RULES: usize = 32_768;
 /// Entries in the `CALLERS` map, which forgets the least recently refused first.
 pub const MAX_CALLERS: usize = 1_024;
 /// Pods that can be enrolled at once. Kubernetes' own default is 110 on a node.
 pub const MAX_PODS: usize = 4_096;
-/// Pairs of a pod and an address whose last success is remembered.
+/// Pairs of a scope and an address whose last success is remembered, on a node.
 pub const MAX_REACHED: usize = 16_384;
 
 /// Settings for all hooks. Only the agent writes them.
@@ -24,7 +24,7 @@ pub const MAX_REACHED: usize = 16_384;
 pub struct Control {
     /// Past this time the hooks do nothing, so a frozen agent refuses nothing.
     pub lease_until: u64,
-    /// The cookie of the agent's network namespace: the only one whose loopback is guarded.
+    /// The cookie of the agent's network namespace. Unless it is 0, others have circuits of their own.
     pub netns: u64,
     /// The id of the cgroup that holds the node's pods, or 0 if pods are not told apart.
     pub pods_root: u64,
@@ -32,6 +32,8 @@ pub struct Control {
     pub recent: u64,
     /// A handshake with an address that has no rule is reported only if it took this long.
     pub slow: u64,
+    /// Where `struct sock` keeps the length of its error queue, or 0 if that is not known.
+    pub error_queue_offset: u64,
     /// Not 0: addresses without a rule are observed too.
     pub discover: u32,
     /// Not 0: count what would be refused, and let it by.
@@ -56,6 +58,10 @@ pub struct Rule {
     pub open_until: u64,
     /// Refuse until this time on behalf of the endpoints. No trial follows: that is the proxy's.
     pub held_until: u64,
+    /// Not 0: a listener on this host that is first seen after this time is let through.
+    pub new_listeners_after: u64,
+    /// A waiting handshake is not cut before it has waited this long.
+    pub cut_after: u64,
     /// For how long a trial that never reports keeps the slot.
     pub trial_ttl: u64,
     pub generation: u32,
@@ -67,7 +73,7 @@ impl Rule {
     pub const ENFORCE: u32 = 1;
     /// Never refuse, and do not count a refusal either.
     pub const EXEMPT: u32 = 1 << 1;
-    /// An operator opened it, which beats a pod's own experience.
+    /// An operator opened it, which beats any caller's own experience.
     pub const FORCED: u32 = 1 << 2;
 
     #[inline(always)]
@@ -112,23 +118,23 @@ pub struct Counters {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Attempt {
-    /// Its scope is the caller's pod, or [`EVERYONE`].
+    /// Its scope is the caller's.
     pub key: Key,
     pub started: u64,
     /// The socket's cookie, once the agent has been told that the handshake is pending.
     pub id: u64,
     /// The generation of everyone's circuit when it began.
     pub shared_generation: u64,
-    /// The generation of the pod's own circuit when it began.
-    pub pod_generation: u64,
+    /// The generation of the circuit of the caller's pod or namespace when it began.
+    pub own_generation: u64,
     pub flags: u64,
-    /// The socket's `TCP_USER_TIMEOUT` before a release replaced it.
+    /// The socket's `TCP_USER_TIMEOUT` before a cut replaced it.
     pub user_timeout: u64,
 }
 
 impl Attempt {
     /// The agent's own socket: neither refused nor observed.
-    pub const OWN: u64 = 1;
+    pub const AGENTS: u64 = 1;
     /// Admitted, and not yet ended.
     pub const LIVE: u64 = 1 << 1;
     /// Its SYN went out.
@@ -137,16 +143,14 @@ impl Attempt {
     pub const KNOWN: u64 = 1 << 3;
     /// It holds the trial slot of everyone's circuit.
     pub const SHARED_TRIAL: u64 = 1 << 4;
-    /// It holds the trial slot of its pod's circuit.
-    pub const POD_TRIAL: u64 = 1 << 5;
+    /// It holds the trial slot of the circuit of its pod or namespace.
+    pub const OWN_TRIAL: u64 = 1 << 5;
     /// The agent wants to hear how it ends, even if it succeeds.
     pub const REPORT: u64 = 1 << 6;
     /// It would have been refused, had enforcement been on. Its outcome feeds no circuit.
-    pub const SHADOW: u64 = 1 << 7;
+    pub const OBSERVE_ONLY: u64 = 1 << 7;
     /// A hook cut it short because its address tripped.
-    pub const RELEASED: u64 = 1 << 8;
-    /// The client has read an error while the handshake was still pending.
-    pub const ERROR_READ: u64 = 1 << 9;
+    pub const CUT: u64 = 1 << 8;
 
     #[inline(always)]
     pub fn has(&self, flag: u64) -> bool {
@@ -164,8 +168,8 @@ pub struct Event {
     /// two failures without being woken for it.
     pub successes: u64,
     pub last_success: u64,
-    /// The last success of any pod.
-    pub last_success_anywhere: u64,
+    /// The last success in everyone's scope, which takes in every pod's.
+    pub last_shared_success: u64,
     pub kind: u64,
 }
 
@@ -176,7 +180,7 @@ impl Event {
     pub const RESET: u64 = 2;
     pub const ICMP_ERROR: u64 = 3;
     pub const TIMED_OUT: u64 = 4;
-    /// The client closed the socket.
+    /// The client closed, shut down or disconnected its socket.
     pub const ABANDONED: u64 = 5;
     /// It ended for a reason that says nothing about the peer.
     pub const VOID: u64 = 6;

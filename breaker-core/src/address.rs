@@ -1,220 +1,190 @@
-//! One `ip:port`: its own circuit, each pod's circuit for it, and how pods learn from each other.
+//! One `ip:port`: its circuit in each scope, and which of them a handshake speaks to.
 //!
-//! One pod's failures say nothing yet about its neighbours, since a NetworkPolicy may be the cause.
-//! They open the address for that pod alone, and are one vote for opening it for the node.
+//! One pod's failures say nothing yet about its neighbours, since a NetworkPolicy may be the cause,
+//! and the same holds for a network namespace. They trip the address for that scope alone.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    iter::once,
     sync::Arc,
-    time::Duration,
 };
 
 use crate::{
-    Circuit, EndpointId, Handshake, Observation, Outcome, Policy, Stamp, State, Successes, Time,
-    circuit::SLOT_GRACE,
+    Cause, Circuit, Command, EndpointId, Fault, Handshake, Observation, Policy, Scope, Stamp,
+    Successes, Time, evidence::Evidence,
 };
 
-/// The id of a pod's cgroup.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PodId(pub u64);
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pod {
-    pub id: PodId,
-    /// Replicas of one workload share their network policy, so they have one vote.
-    pub owner: Arc<str>,
-}
-
-/// What the kernel is to do about one address, for one pod or for everyone.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Gate {
-    pub generation: u32,
-    /// `None` while Closed. After it, admit one trial at a time; a trial from before it is over.
-    pub open_until: Option<Time>,
-    /// Refuse until then on behalf of the endpoints, with no trial after.
-    pub held_until: Option<Time>,
-    pub trial_ttl: Duration,
-    pub enabled: bool,
-    /// It is watched, but never refused.
-    pub exempt: bool,
-    /// It beats a pod's own experience.
-    pub forced: bool,
-}
-
-impl Gate {
-    pub fn is_shut(&self, now: Time) -> bool {
-        !self.exempt && self.open_until.max(self.held_until).is_some_and(|until| now < until)
-    }
-}
-
-/// A circuit whose trials the kernel admits.
-#[derive(Debug)]
-pub(crate) struct Scope {
-    pub circuit: Circuit,
-    /// Trials that began before this are over, though they did not decide the circuit.
-    trials_over: Time,
-    /// What the kernel was last told.
-    pub gate: Option<Gate>,
-    /// The state that was last announced.
-    pub announced: State,
-}
-
-impl Scope {
-    fn new(policy: Arc<Policy>, seed: u64, now: Time) -> Self {
-        let circuit = Circuit::new(policy, seed, now);
-        Self { circuit, trials_over: Time::default(), gate: None, announced: State::Closed }
-    }
-
-    fn on_outcome(&mut self, stamp: Stamp, observation: &Observation, now: Time) {
-        if self.circuit.heeds(stamp)
-            && let Some(started) = stamp.trial
-        {
-            self.trials_over = self.trials_over.max(started + Duration::from_nanos(1));
-        }
-        self.circuit.on_outcome(stamp, observation, now);
-    }
-
-    pub fn own_gate(&self, exempt: bool) -> Gate {
-        let policy = self.circuit.policy();
-        Gate {
-            generation: self.circuit.generation(),
-            open_until: self.circuit.open_until().map(|until| until.max(self.trials_over)),
-            held_until: None,
-            trial_ttl: policy.connect_timeout + SLOT_GRACE,
-            enabled: policy.enabled,
-            exempt,
-            forced: self.circuit.forced() == Some(State::Open),
-        }
-    }
-}
-
-#[derive(Debug)]
-pub(crate) struct PodScope {
-    pub scope: Scope,
-    owner: Arc<str>,
-}
-
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Address {
-    pub shared: Scope,
-    pub pods: BTreeMap<PodId, PodScope>,
+    shared: Evidence,
+    /// The circuits of single pods and namespaces.
+    separate: BTreeMap<Scope, Evidence>,
     /// The endpoints that resolve to it. With none, it was discovered.
-    pub endpoints: BTreeSet<EndpointId>,
-    /// It has just lost an endpoint, so having none does not mean that it was discovered.
-    pub orphaned: bool,
+    endpoints: BTreeSet<EndpointId>,
     /// When a pod last reached it.
-    pub reached: Time,
-    /// When a handshake was last reported.
-    pub active: Time,
+    pod_reached: Time,
+    /// When a pod or the agent last reached it.
+    reached: Time,
     /// An endpoint that resolves to it is forced Closed.
-    pub spared: bool,
-    /// Why the kernel refuses it on behalf of its endpoints, if it does.
-    pub hold_reason: Option<Arc<str>>,
+    spared: bool,
 }
 
 impl Address {
     pub fn new(policy: Arc<Policy>, seed: u64, now: Time) -> Self {
         Self {
-            shared: Scope::new(policy, seed, now),
-            pods: BTreeMap::new(),
+            shared: Evidence::new(policy, seed, now),
+            separate: BTreeMap::new(),
             endpoints: BTreeSet::new(),
-            orphaned: false,
+            pod_reached: Time::default(),
             reached: Time::default(),
-            active: now,
             spared: false,
-            hold_reason: None,
         }
+    }
+
+    pub fn shared(&self) -> &Evidence {
+        &self.shared
+    }
+
+    /// The shared circuit.
+    pub fn circuit(&self) -> &Circuit {
+        self.shared.circuit()
     }
 
     pub fn policy(&self) -> &Arc<Policy> {
-        self.shared.circuit.policy()
+        self.circuit().policy()
     }
 
-    pub fn circuits(&self) -> impl Iterator<Item = &Circuit> {
-        std::iter::once(&self.shared.circuit)
-            .chain(self.pods.values().map(|pod| &pod.scope.circuit))
+    /// The shared scope comes first.
+    pub fn scopes(&self) -> impl Iterator<Item = (Scope, &Evidence)> {
+        let separate = self.separate.iter().map(|(&scope, evidence)| (scope, evidence));
+        once((Scope::Shared, &self.shared)).chain(separate)
     }
 
-    pub fn circuits_mut(&mut self) -> impl Iterator<Item = &mut Circuit> {
-        let pods = self.pods.values_mut().map(|pod| &mut pod.scope.circuit);
-        std::iter::once(&mut self.shared.circuit).chain(pods)
+    fn scopes_mut(&mut self) -> impl Iterator<Item = (Scope, &mut Evidence)> {
+        let separate = self.separate.iter_mut().map(|(&scope, evidence)| (scope, evidence));
+        once((Scope::Shared, &mut self.shared)).chain(separate)
     }
 
-    /// Whether an operator has taken it out of the hands of traffic.
-    pub fn is_overruled(&self) -> bool {
-        self.spared || self.shared.circuit.forced().is_some()
+    pub fn separate_count(&self) -> usize {
+        self.separate.len()
     }
 
-    pub fn add_pod(&mut self, pod: &Pod, seed: u64, now: Time) {
-        let scope = Scope::new(self.policy().clone(), seed, now);
-        self.pods.entry(pod.id).or_insert(PodScope { scope, owner: pod.owner.clone() });
+    pub fn endpoints(&self) -> &BTreeSet<EndpointId> {
+        &self.endpoints
     }
 
-    /// Whether an outcome of this handshake could still change anything.
-    pub fn heeds(&self, handshake: &Handshake) -> bool {
-        let shared = self.shared.circuit.heeds(handshake.shared);
-        !self.is_overruled()
-            && match handshake.pod {
-                None => shared,
-                Some(pod) => {
-                    (shared && handshake.shared.trial.is_some())
-                        || self
-                            .pods
-                            .get(&pod)
-                            .is_some_and(|pod| pod.scope.circuit.heeds(handshake.own))
-                }
-            }
+    pub fn pod_reached(&self) -> Time {
+        self.pod_reached
     }
 
-    pub fn on_outcome(
+    pub fn reached(&self) -> Time {
+        self.reached.max(self.pod_reached)
+    }
+
+    pub fn link(&mut self, endpoint: EndpointId) {
+        self.endpoints.insert(endpoint);
+    }
+
+    pub fn unlink(&mut self, endpoint: EndpointId) {
+        self.endpoints.remove(&endpoint);
+    }
+
+    pub fn add_scope(&mut self, scope: Scope, seed: u64, now: Time) {
+        if scope != Scope::Shared && !self.separate.contains_key(&scope) {
+            self.separate.insert(scope, Evidence::new(self.policy().clone(), seed, now));
+        }
+    }
+
+    /// The shared scope always stays.
+    pub fn retain_scopes(&mut self, keep: impl Fn(Scope, &Evidence) -> bool) {
+        self.separate.retain(|&scope, evidence| keep(scope, evidence));
+    }
+
+    pub fn set_policy(&mut self, policy: &Arc<Policy>, now: Time) {
+        for (_, evidence) in self.scopes_mut() {
+            evidence.change_circuit(|circuit| circuit.set_policy(policy.clone(), now));
+        }
+    }
+
+    /// A spared address learns nothing, so a circuit that had tripped would never close again.
+    pub fn set_spared(&mut self, spared: bool, now: Time) {
+        self.spared = spared;
+        for (_, evidence) in self.scopes_mut().filter(|_| spared) {
+            evidence.forget_waiting();
+            evidence.change_circuit(|circuit| circuit.recover(Cause::ForcedClosed, now));
+        }
+    }
+
+    pub fn on_command(&mut self, command: Command, now: Time) {
+        for (scope, evidence) in self.scopes_mut() {
+            let command = if scope == Scope::Shared { command } else { Command::Reset };
+            evidence.change_circuit(|circuit| circuit.on_command(command, now));
+        }
+    }
+
+    pub fn on_deadline(&mut self, now: Time) {
+        self.shared.change_circuit(|circuit| circuit.on_deadline(now));
+    }
+
+    /// The evidence that a handshake adds to, each with the handshake's stamp for it. A pod speaks
+    /// to the shared circuit only while it holds that circuit's trial.
+    fn heard_by(&mut self, handshake: &Handshake) -> impl Iterator<Item = (&mut Evidence, Stamp)> {
+        let overruled = self.spared || self.circuit().forced().is_some();
+        let own = self.separate.get_mut(&handshake.scope).map(|own| (own, handshake.own));
+        let is_shared = handshake.scope == Scope::Shared || handshake.shared.trial.is_some();
+        let shared = is_shared.then_some((&mut self.shared, handshake.shared));
+        own.into_iter().chain(shared).filter(move |_| !overruled)
+    }
+
+    pub fn on_successes(&mut self, scope: Scope, successes: Successes, now: Time) {
+        self.pod_reached = self.pod_reached.max(successes.latest_shared);
+        let evidence = match scope {
+            Scope::Shared => Some(&mut self.shared),
+            _ => self.separate.get_mut(&scope),
+        };
+        if let Some(evidence) = evidence {
+            evidence.on_successes(successes, now);
+        }
+    }
+
+    pub fn on_pending(&mut self, handshake: &Handshake, now: Time) {
+        for (evidence, stamp) in self.heard_by(handshake) {
+            evidence.on_pending(handshake, stamp, now);
+        }
+    }
+
+    /// Says whether the handshake's waiting had been counted.
+    pub fn on_ended(
         &mut self,
         handshake: &Handshake,
         observation: &Observation,
-        successes: Successes,
-        quorum: usize,
         now: Time,
-    ) {
-        if self.is_overruled() {
-            return;
+    ) -> bool {
+        if matches!((handshake.scope, observation), (Scope::Pod(_), Observation::Success)) {
+            self.pod_reached = now;
+            self.shared.on_reached(Cause::PodReached, now);
         }
-        // A success is in the kernel's total already. Only as a trial does it say more.
-        let feed = |scope: &mut Scope, stamp: Stamp| {
-            scope.circuit.on_successes(successes.total, now);
-            if stamp.trial.is_some() || *observation != Observation::Success {
-                scope.on_outcome(stamp, observation, now);
-            }
-        };
-        let Some(pod) = handshake.pod else {
-            return feed(&mut self.shared, handshake.shared);
-        };
-        if let Some(pod) = self.pods.get_mut(&pod) {
-            feed(&mut pod.scope, handshake.own);
-        }
-        self.reached = self.reached.max(successes.latest_of_any_pod);
-        match self.policy().break_on.judge(observation) {
-            Outcome::Success => {
-                self.reached = now;
-                self.shared.circuit.recover("a pod reached it", now);
-            }
-            _ if handshake.shared.trial.is_some() => {
-                self.shared.on_outcome(handshake.shared, observation, now);
-            }
-            Outcome::Failure => self.count_votes(quorum, observation, now),
-            Outcome::Alive | Outcome::Void => {}
-        }
+        self.heard_by(handshake).fold(false, |counted, (evidence, stamp)| {
+            evidence.on_ended(handshake, stamp, observation, now) || counted
+        })
     }
 
-    /// A pod's trip is a vote until somebody reaches the address, or the node's circuit closes.
-    fn count_votes(&mut self, quorum: usize, last: &Observation, now: Time) {
-        let cleared = self.shared.circuit.generation() > 0;
-        let cleared_at = if cleared { self.shared.circuit.since() } else { Time::default() };
-        let votes = self.pods.values().filter(|pod| {
-            pod.scope.circuit.opened_at().is_some_and(|at| at > self.reached.max(cleared_at))
-        });
-        let owners = votes.map(|pod| &pod.owner).collect::<BTreeSet<_>>().len();
-        if owners >= quorum {
-            let who = if owners == 1 { "1 workload".into() } else { format!("{owners} workloads") };
-            self.shared.circuit.trip(&format!("pods of {who} found it dead, last: {last}"), now);
-        }
+    /// Returns a fault for each scope whose waiting handshakes counted as one.
+    pub fn count_waiting(&mut self, now: Time) -> Vec<Fault> {
+        self.scopes_mut().filter_map(|(_, evidence)| evidence.count_waiting(now)).collect()
+    }
+
+    pub fn forget_waiting(&mut self) {
+        self.scopes_mut().for_each(|(_, evidence)| evidence.forget_waiting());
+    }
+
+    /// The agent's success says nothing about the circuits of pods and namespaces.
+    pub fn on_agent_reached(&mut self, now: Time) {
+        self.reached = now;
+        self.shared.on_reached(Cause::AgentReached, now);
+    }
+
+    pub fn trip_shared(&mut self, cause: Cause, now: Time) {
+        self.shared.change_circuit(|circuit| circuit.trip(cause, now));
     }
 }

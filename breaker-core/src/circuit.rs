@@ -6,8 +6,7 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use crate::{
-    Fault, Liveness, Observation, Outcome, Policy, Time,
-    liveness::{Memory, in_a_row},
+    Cause, Command, Fault, Liveness, Observation, Outcome, Policy, Time, liveness::Memory,
 };
 
 /// A slot whose trial never reports is freed this long after the trial must have timed out.
@@ -43,11 +42,20 @@ pub enum Probe {
     Unreachable(Fault),
 }
 
+impl Probe {
+    /// A registry answers 401 to everyone without a token. That is a mistake in the config and no
+    /// outage, so such a probe opens nothing.
+    pub fn looks_mistaken(&self, ever_passed: bool) -> bool {
+        !ever_passed
+            && matches!(self, Self::Failed(fault) if matches!(fault.status(), Some(400..500)))
+    }
+}
+
 /// A circuit as an operator sees it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
     pub state: State,
-    pub reason: Arc<str>,
+    pub cause: Cause,
     /// When it last closed, or first opened after that.
     pub since: Time,
     /// When a trial is next due. `None` when Closed, or forced Open with no end.
@@ -60,16 +68,24 @@ pub struct Report {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sample {
     pub at: Time,
-    pub what: String,
+    pub what: Sampled,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq)]
+pub enum Sampled {
+    Attempt(Observation),
+    Trial(Observation),
+    Probe(Observation),
+    Successes(u64),
+}
+
+#[derive(Clone, Debug)]
 pub struct Circuit {
     policy: Arc<Policy>,
     phase: Phase,
     generation: u32,
     since: Time,
-    reason: Arc<str>,
+    cause: Cause,
     probes: Probes,
     /// The running total of successes that has been taken into account.
     successes: u64,
@@ -77,14 +93,14 @@ pub struct Circuit {
     jitter: fastrand::Rng,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 enum Phase {
     Closed(Memory),
     Tripped(Trip),
     Forced { state: State, until: Time },
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Trip {
     opened: Time,
     until: Time,
@@ -92,11 +108,13 @@ struct Trip {
     by_status: bool,
     failed_trials: u32,
     passed_trials: u32,
-    /// When the running trial was admitted.
+    /// When the proxy's running trial was admitted.
     slot: Option<Time>,
+    /// Trials that began before this are over, though they did not decide the circuit.
+    trials_over: Time,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Probes {
     failures: u32,
     passes_since_opening: u32,
@@ -107,13 +125,13 @@ struct Probes {
 }
 
 impl Circuit {
-    pub fn new(policy: Arc<Policy>, seed: u64, now: Time) -> Self {
+    pub(crate) fn new(policy: Arc<Policy>, seed: u64, now: Time) -> Self {
         Self {
             phase: Phase::Closed(Memory::new(policy.liveness)),
             policy,
             generation: 0,
             since: now,
-            reason: Arc::default(),
+            cause: Cause::Initial,
             probes: Probes::default(),
             successes: 0,
             history: VecDeque::new(),
@@ -126,13 +144,13 @@ impl Circuit {
     }
 
     /// The state and its deadline stay, unless the new rule never opens a circuit.
-    pub fn set_policy(&mut self, policy: Arc<Policy>, now: Time) {
+    pub(crate) fn set_policy(&mut self, policy: Arc<Policy>, now: Time) {
         let new_rule = policy.liveness != self.policy.liveness;
         self.policy = policy;
         match &mut self.phase {
             Phase::Closed(memory) if new_rule => *memory = Memory::new(self.policy.liveness),
             Phase::Tripped(_) if self.policy.liveness == Liveness::Ignore => {
-                self.close("liveness is now \"ignore\"", now);
+                self.close(Cause::LivenessIgnored, now);
             }
             _ => {}
         }
@@ -160,9 +178,19 @@ impl Circuit {
         }
     }
 
+    /// From when the trial slot may be claimed. `None` while Closed.
+    pub(crate) fn trials_from(&self) -> Option<Time> {
+        let over = if let Phase::Tripped(trip) = &self.phase { trip.trials_over } else { Time(0) };
+        self.open_until().map(|until| until.max(over))
+    }
+
     /// When it last opened, while it has not closed since.
     pub(crate) fn opened_at(&self) -> Option<Time> {
         if let Phase::Tripped(trip) = &self.phase { Some(trip.opened) } else { None }
+    }
+
+    pub(crate) fn cause(&self) -> &Cause {
+        &self.cause
     }
 
     pub(crate) fn since(&self) -> Time {
@@ -192,7 +220,7 @@ impl Circuit {
         };
         Report {
             state: self.state(now),
-            reason: self.reason.clone(),
+            cause: self.cause.clone(),
             since: self.since,
             retry_at,
             forced: self.forced().is_some(),
@@ -206,7 +234,7 @@ impl Circuit {
     }
 
     /// When time alone next changes it.
-    pub fn deadline(&self, now: Time) -> Option<Time> {
+    pub(crate) fn deadline(&self, now: Time) -> Option<Time> {
         let deadline = match &self.phase {
             Phase::Closed(_) => return None,
             Phase::Forced { until, .. } => return (*until != Time::NEVER).then_some(*until),
@@ -216,41 +244,32 @@ impl Circuit {
     }
 
     /// Ends a forced state whose time is up.
-    pub fn on_deadline(&mut self, now: Time) {
+    pub(crate) fn on_deadline(&mut self, now: Time) {
         if matches!(self.phase, Phase::Forced { until, .. } if now >= until) {
-            self.close("the forced state ran out", now);
+            self.close(Cause::ForceExpired, now);
         }
     }
 
     /// A request may spend `connect_timeout` on TCP and again on TLS before `timeout` begins.
-    fn slot_ttl(&self) -> Duration {
+    pub(crate) fn slot_ttl(&self) -> Duration {
         self.policy.connect_timeout * 2 + self.policy.timeout + SLOT_GRACE
     }
 
-    pub fn awaits_trial(&self, now: Time) -> bool {
+    pub(crate) fn awaits_trial(&self, now: Time) -> bool {
         self.state(now) == State::HalfOpen
             && matches!(&self.phase, Phase::Tripped(trip)
                 if trip.slot.is_none_or(|slot| now >= slot + self.slot_ttl()))
     }
 
-    /// Lets an attempt by, or not. In HalfOpen that takes the trial slot.
-    pub fn admit(&mut self, now: Time) -> Option<Stamp> {
-        let generation = self.generation;
-        if self.state(now) == State::Closed {
-            return Some(Stamp { generation, trial: None });
-        }
-        let free = self.awaits_trial(now);
-        match &mut self.phase {
-            Phase::Tripped(trip) if free => {
-                trip.slot = Some(now);
-                Some(Stamp { generation, trial: Some(now) })
-            }
-            _ => None,
+    /// A proxied request has claimed the trial slot.
+    pub(crate) fn on_trial_began(&mut self, stamp: Stamp) {
+        if let (true, Phase::Tripped(trip)) = (self.heeds(stamp), &mut self.phase) {
+            trip.slot = stamp.trial;
         }
     }
 
     /// Takes in the successes that were only counted, given their running total.
-    pub fn on_successes(&mut self, total: u64, now: Time) {
+    pub(crate) fn on_successes(&mut self, total: u64, now: Time) {
         let new = total.saturating_sub(self.successes);
         if new == 0 {
             return;
@@ -259,7 +278,7 @@ impl Circuit {
         if let Phase::Closed(memory) = &mut self.phase {
             memory.on_successes(new, &self.policy, now);
         }
-        self.remember(if new == 1 { "success".into() } else { format!("{new} successes") }, now);
+        self.remember(Sampled::Successes(new), now);
     }
 
     /// Whether an outcome with this stamp would be heeded.
@@ -272,15 +291,15 @@ impl Circuit {
             }
     }
 
-    pub fn on_outcome(&mut self, stamp: Stamp, observation: &Observation, now: Time) {
+    pub(crate) fn on_outcome(&mut self, stamp: Stamp, observation: &Observation, now: Time) {
         if !self.heeds(stamp) {
             return;
         }
         let outcome = self.policy.break_on.judge(observation);
         if stamp.trial.is_some() {
-            self.remember(format!("trial: {observation}"), now);
+            self.remember(Sampled::Trial(observation.clone()), now);
         } else if outcome != Outcome::Void {
-            self.remember(observation.to_string(), now);
+            self.remember(Sampled::Attempt(observation.clone()), now);
         }
         match (&mut self.phase, outcome, observation) {
             (_, Outcome::Failure, Observation::Fault(fault)) => self.on_failure(fault, now),
@@ -290,10 +309,12 @@ impl Circuit {
             (Phase::Tripped(trip), ..) => {
                 // A trial that outlived its slot still counts, but the slot is its successor's.
                 trip.slot = trip.slot.filter(|&slot| Some(slot) != stamp.trial);
+                let began = stamp.trial.unwrap_or_default();
+                trip.trials_over = trip.trials_over.max(began + Duration::from_nanos(1));
                 trip.passed_trials += u32::from(outcome != Outcome::Void);
                 if trip.passed_trials >= self.policy.success_threshold {
-                    let reason = format!("{} passed", in_a_row(trip.passed_trials, "trial"));
-                    self.close(&reason, now);
+                    let cause = Cause::TrialsPassed(trip.passed_trials);
+                    self.close(cause, now);
                 }
             }
             _ => {}
@@ -302,31 +323,26 @@ impl Circuit {
 
     fn on_failure(&mut self, fault: &Fault, now: Time) {
         let requested = self.policy.break_on.requested_wait(fault);
-        let reason = match (&mut self.phase, requested) {
+        let cause = match (&mut self.phase, requested) {
             (Phase::Closed(Memory::Ignore), _) => None,
-            (_, Some(wait)) => Some(format!("{fault} asked for a pause of {wait:.0?}")),
-            (Phase::Closed(memory), None) => {
-                memory.on_failure(&self.policy, now).map(|why| format!("{why}, last: {fault}"))
-            }
-            (_, None) => Some(format!("the trial failed: {fault}")),
+            (_, Some(wait)) => Some(Cause::PauseRequested { wait, by: fault.clone() }),
+            (Phase::Closed(memory), None) => memory.on_failure(fault.clone(), &self.policy, now),
+            (_, None) => Some(Cause::TrialFailed(fault.clone())),
         };
-        if let Some(reason) = reason {
-            self.open(&reason, fault.status().is_some(), requested, now);
+        if let Some(cause) = cause {
+            self.open(cause, fault.status().is_some(), requested, now);
         }
     }
 
-    /// Takes in a probe's result, and says whether the probe looks like a mistake in the config.
-    pub fn on_probe(&mut self, probe: &Probe, next_due: Time, now: Time) -> bool {
+    pub(crate) fn on_probe(&mut self, probe: &Probe, next_due: Time, now: Time) {
         let (Probe::Failed(fault) | Probe::Unreachable(fault)) = probe else {
-            self.on_probe_passed(now);
-            return false;
+            return self.on_probe_passed(now);
         };
-        // A registry answers 401 to everyone without a token. That is no outage.
-        if !self.probes.ever_passed && matches!(fault.status(), Some(400..500)) {
+        if probe.looks_mistaken(self.probes.ever_passed) {
             self.probes = Probes::default();
-            return true;
+            return;
         }
-        self.remember(format!("probe: {fault}"), now);
+        self.remember(Sampled::Probe(Observation::Fault(fault.clone())), now);
         self.probes.failures = self.probes.failures.saturating_add(1);
         self.probes.passes_since_opening = 0;
         self.probes.unreachable = matches!(probe, Probe::Unreachable(_));
@@ -340,25 +356,23 @@ impl Circuit {
             }
         };
         if let Some(by_status) = opens {
-            let reason =
-                format!("{}, last: {fault}", in_a_row(self.probes.failures, "failed probe"));
-            self.open(&reason, by_status, None, now);
+            let cause = Cause::ProbesFailed { probes: self.probes.failures, last: fault.clone() };
+            self.open(cause, by_status, None, now);
         }
         self.probes.failing = Some(next_due);
-        false
     }
 
     fn on_probe_passed(&mut self, now: Time) {
         let passes = self.probes.passes_since_opening.saturating_add(1);
         if self.probes.failures > 0 {
-            self.remember("probe: success".into(), now);
+            self.remember(Sampled::Probe(Observation::Success), now);
         }
         self.probes =
             Probes { passes_since_opening: passes, ever_passed: true, ..Probes::default() };
         if passes >= self.policy.success_threshold
             && matches!(&self.phase, Phase::Tripped(trip) if !trip.by_status)
         {
-            self.close(&format!("{} passed", in_a_row(passes, "probe")), now);
+            self.close(Cause::ProbesPassed(passes), now);
         }
     }
 
@@ -368,39 +382,38 @@ impl Circuit {
     }
 
     /// Opens a Closed circuit on evidence from elsewhere.
-    pub(crate) fn trip(&mut self, reason: &str, now: Time) {
+    pub(crate) fn trip(&mut self, cause: Cause, now: Time) {
         if matches!(&self.phase, Phase::Closed(memory) if !matches!(memory, Memory::Ignore)) {
-            self.open(reason, false, None, now);
+            self.open(cause, false, None, now);
         }
     }
 
     /// Closes a tripped circuit on evidence from elsewhere.
-    pub(crate) fn recover(&mut self, reason: &str, now: Time) {
+    pub(crate) fn recover(&mut self, cause: Cause, now: Time) {
         if matches!(self.phase, Phase::Tripped(_)) {
-            self.close(reason, now);
+            self.close(cause, now);
         }
     }
 
-    /// Holds `state`, Open or Closed, against traffic and probes.
-    pub fn force(&mut self, state: State, until: Time, now: Time) {
-        let reason = if state == State::Closed { "forced closed" } else { "forced open" };
-        self.enter(Phase::Forced { state, until }, &format!("{reason} by an operator"), now);
+    pub(crate) fn on_command(&mut self, command: Command, now: Time) {
+        let (state, until, cause) = match command {
+            Command::ForceOpen(until) => (State::Open, until, Cause::ForcedOpen),
+            Command::ForceClosed(until) => (State::Closed, until, Cause::ForcedClosed),
+            Command::Reset => return self.close(Cause::Reset, now),
+        };
+        self.enter(Phase::Forced { state, until }, cause, now);
     }
 
-    /// Back to automatic and Closed.
-    pub fn reset(&mut self, now: Time) {
-        self.close("reset by an operator", now);
-    }
-
-    fn open(&mut self, reason: &str, by_status: bool, wait: Option<Duration>, now: Time) {
+    fn open(&mut self, cause: Cause, by_status: bool, wait: Option<Duration>, now: Time) {
         let (failed_trials, since) = match &self.phase {
             Phase::Tripped(trip) => (trip.failed_trials.saturating_add(1), self.since),
             _ => (0, now),
         };
         let until = now + wait.unwrap_or_else(|| self.backoff(failed_trials));
+        let (passed_trials, slot, trials_over) = Default::default();
         let trip =
-            Trip { opened: now, until, by_status, failed_trials, passed_trials: 0, slot: None };
-        self.enter(Phase::Tripped(trip), reason, now);
+            Trip { opened: now, until, by_status, failed_trials, passed_trials, slot, trials_over };
+        self.enter(Phase::Tripped(trip), cause, now);
         self.since = since;
         self.probes.passes_since_opening = 0;
     }
@@ -411,19 +424,19 @@ impl Circuit {
         wait.mul_f64(1.0 - JITTER * self.jitter.f64()).max(first)
     }
 
-    fn close(&mut self, reason: &str, now: Time) {
-        self.enter(Phase::Closed(Memory::new(self.policy.liveness)), reason, now);
+    fn close(&mut self, cause: Cause, now: Time) {
+        self.enter(Phase::Closed(Memory::new(self.policy.liveness)), cause, now);
         self.probes = Probes { ever_passed: self.probes.ever_passed, ..Probes::default() };
     }
 
-    fn enter(&mut self, phase: Phase, reason: &str, now: Time) {
+    fn enter(&mut self, phase: Phase, cause: Cause, now: Time) {
         self.phase = phase;
         self.generation = self.generation.wrapping_add(1);
         self.since = now;
-        self.reason = reason.into();
+        self.cause = cause;
     }
 
-    fn remember(&mut self, what: String, now: Time) {
+    fn remember(&mut self, what: Sampled, now: Time) {
         if self.history.len() == HISTORY {
             self.history.pop_front();
         }

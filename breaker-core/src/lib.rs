@@ -1,28 +1,41 @@
-//! Circuits, liveness rules, pools and the rules that tie them together.
+//! The model: circuits, liveness rules, pools, and the rules that tie them together.
 //!
-//! Nothing here reads a clock or touches a socket. [`Breaker`] is told what happened and when,
-//! and answers with [`Action`]s and its next deadline, so its tests run on a virtual clock.
+//! Nothing here reads a clock or touches a socket. [`Model`] is handed an [`Event`] and the time,
+//! and answers with a [`Plan`] of what has to change outside it. Its tests therefore run on a
+//! virtual clock. [`Tables`] is all that it knows, and a clone of it serves as a snapshot.
 
 mod address;
-mod breaker;
+mod addresses;
+mod cause;
 mod circuit;
+mod event;
+mod evidence;
 mod handshake;
 mod liveness;
+mod model;
 mod networks;
 mod outcome;
+mod plan;
+mod planner;
 mod policy;
-mod pool;
+mod quorum;
+mod rotation;
+mod services;
+mod tables;
 mod time;
+mod timers;
 
-pub use address::{Gate, Pod, PodId};
-pub use breaker::{
-    Action, AddressReport, Breaker, Command, CommandError, EndpointSpec, Layout, MAX_DISCOVERED,
-    Subject, Target, Transition, UpstreamSpec,
-};
-pub use circuit::{Circuit, Probe, Report, Sample, Stamp, State};
-pub use handshake::{Ending, Handshake, Successes};
+pub use addresses::MAX_DISCOVERED;
+pub use cause::Cause;
+pub use circuit::{Circuit, Probe, Report, Sample, Sampled, Stamp, State};
+pub use event::{Command, EndpointSpec, Event, Layout, Target, UpstreamSpec};
+pub use handshake::{Handshake, Pod, PodId, Scope, Successes};
+pub use model::{Model, SuccessCounts};
 pub use networks::{NeverRefuse, Range, is_public};
-pub use outcome::{BreakOn, Fault, Observation, Outcome};
+pub use outcome::{BreakOn, Ending, Fault, Observation, Outcome};
+pub use plan::{AddressReport, Rule, address_reports, endpoint_report};
+pub use planner::{EndpointPlan, Plan, Subject, Transition};
 pub use policy::{Leaky, Liveness, Policy, Rate, Refuse};
-pub use pool::{Blocked, EndpointId, Member, Pass, Rotation, UpstreamId};
+pub use rotation::{Blocked, EndpointId, Member, Pass, Rotation, TrialSlot, UpstreamId};
+pub use tables::{CommandError, Tables};
 pub use time::Time;

@@ -1,6 +1,6 @@
 //! The one classifier, from what happened to what it means for a circuit.
 
-use std::{borrow::Cow, fmt, time::Duration};
+use std::{borrow::Cow, time::Duration};
 
 /// An upstream's `Retry-After` is honoured up to here, so one bad header cannot cost a day.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
@@ -20,11 +20,43 @@ pub enum Fault {
     Network(Cow<'static, str>),
     /// A network error that kept the caller waiting.
     Timeout(Cow<'static, str>),
+    /// A client's handshake failed. It is `slow` if it kept the client waiting.
+    Handshake {
+        ending: Ending,
+        slow: bool,
+    },
     Status {
         code: u16,
         retry_after: Option<Duration>,
     },
     Grpc(u16),
+}
+
+/// How a TCP handshake ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Established,
+    Reset,
+    IcmpError,
+    TimedOut,
+    /// The client closed, shut down or disconnected its socket.
+    Abandoned,
+    /// It ended for a reason that says nothing about the peer.
+    Void,
+}
+
+impl Ending {
+    pub(crate) fn observe(self, took: Duration, slow_after: Duration) -> Observation {
+        let slow = match self {
+            Self::Established => return Observation::Success,
+            Self::Void => return Observation::Void,
+            Self::Abandoned if took < slow_after => return Observation::Void,
+            Self::Abandoned | Self::TimedOut => true,
+            Self::Reset => false,
+            Self::IcmpError => took >= slow_after,
+        };
+        Observation::Fault(Fault::Handshake { ending: self, slow })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,14 +84,15 @@ impl BreakOn {
             Observation::Success => Outcome::Success,
             Observation::Fault(fault) if self.counts(fault) => Outcome::Failure,
             // Silence is no sign of life, even where it is not held against the upstream.
-            Observation::Void | Observation::Fault(Fault::Timeout(_)) => Outcome::Void,
+            Observation::Fault(fault) if fault.is_timeout() => Outcome::Void,
             Observation::Fault(_) => Outcome::Alive,
+            Observation::Void => Outcome::Void,
         }
     }
 
     pub fn counts(self, fault: &Fault) -> bool {
         match fault.status() {
-            None => self.network_error || (self.timeout && matches!(fault, Fault::Timeout(_))),
+            None => self.network_error || (self.timeout && fault.is_timeout()),
             Some(429) => self.http_429 || self.http_4xx,
             Some(400..500) => self.http_4xx,
             Some(_) => self.http_5xx,
@@ -90,36 +123,23 @@ impl BreakOn {
 }
 
 impl Fault {
+    pub const CONNECT_TIMEOUT: Self = Self::Handshake { ending: Ending::TimedOut, slow: true };
+
+    /// Whether it is a network error that kept the caller waiting.
+    pub fn is_timeout(&self) -> bool {
+        matches!(self, Self::Timeout(_) | Self::Handshake { slow: true, .. })
+    }
+
     /// The HTTP status that it is, or stands for. `None` for a network error.
     pub fn status(&self) -> Option<u16> {
         match *self {
-            Self::Network(_) | Self::Timeout(_) => None,
+            Self::Network(_) | Self::Timeout(_) | Self::Handshake { .. } => None,
             Self::Status { code, .. } => Some(code),
             // UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE and DATA_LOSS are the server's.
             Self::Grpc(2 | 4 | 13 | 14 | 15) => Some(500),
             // RESOURCE_EXHAUSTED.
             Self::Grpc(8) => Some(429),
             Self::Grpc(_) => Some(400),
-        }
-    }
-}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Network(what) | Self::Timeout(what) => f.write_str(what),
-            Self::Status { code, .. } => write!(f, "HTTP {code}"),
-            Self::Grpc(code) => write!(f, "gRPC status {code}"),
-        }
-    }
-}
-
-impl fmt::Display for Observation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Success => f.write_str("success"),
-            Self::Fault(fault) => fault.fmt(f),
-            Self::Void => f.write_str("cancelled"),
         }
     }
 }

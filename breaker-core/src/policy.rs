@@ -18,6 +18,8 @@ pub struct Policy {
     pub timeout: Duration,
     pub max_retry_after: Option<Duration>,
     pub refuse: Refuse,
+    /// The agent dials an address that handshakes hold open, and closes it on getting through.
+    pub recheck: bool,
     pub leaky: Leaky,
     pub rate: Rate,
 }
@@ -47,6 +49,8 @@ pub enum Refuse {
 pub struct Leaky {
     /// Failures drained per second.
     pub rate: f64,
+    /// The highest `threshold` that is allowed. The circuit opens at the threshold and closes with
+    /// an empty bucket, so the level itself never needs a cap.
     pub capacity: f64,
     pub threshold: f64,
 }
@@ -72,6 +76,7 @@ impl Default for Policy {
             timeout: Duration::from_secs(30),
             max_retry_after: None,
             refuse: Refuse::Auto,
+            recheck: false,
             leaky: Leaky { rate: 1.0, capacity: 60.0, threshold: 10.0 },
             rate: Rate { failure_percent: 50.0, window: Duration::from_secs(10), min_calls: 20 },
         }
@@ -93,6 +98,7 @@ impl Policy {
             timeout: self.timeout.max(other.timeout),
             max_retry_after: self.max_retry_after,
             refuse: self.refuse.max(other.refuse),
+            recheck: self.recheck || other.recheck,
             leaky: Leaky {
                 rate: self.leaky.rate.max(other.leaky.rate),
                 capacity: self.leaky.capacity.max(other.leaky.capacity),
@@ -108,7 +114,13 @@ impl Policy {
 
     /// How long a client must have waited before its giving up counts against the address. Clients
     /// that race addresses (Happy Eyeballs) drop the losers within about 300 ms.
-    pub fn patience(&self) -> Duration {
+    pub fn slow_after(&self) -> Duration {
         self.connect_timeout.min(Duration::from_millis(500))
+    }
+
+    /// How long a handshake must have waited before it may be cut: as long as it would take to trip
+    /// the circuit all by itself.
+    pub fn cut_after(&self) -> Duration {
+        self.connect_timeout.saturating_mul(self.failure_threshold)
     }
 }

@@ -48,17 +48,10 @@ fn storage<T>(socket: *mut T, create: bool) -> Option<&'static mut Attempt> {
     }
 }
 
-/// A mark is a flag in the socket's storage, where those who do not know its cookie can put it.
+/// The agent marks its own sockets in their storage, which it can reach without their cookies.
 #[inline(always)]
-pub fn mark<T>(socket: *mut T, flag: u64) {
-    if let Some(stored) = storage(socket, true) {
-        stored.flags |= flag;
-    }
-}
-
-#[inline(always)]
-pub fn is_marked<T>(socket: *mut T, flag: u64) -> bool {
-    storage(socket, false).is_some_and(|stored| stored.has(flag))
+pub fn is_agents<T>(socket: *mut T) -> bool {
+    storage(socket, false).is_some_and(|stored| stored.has(Attempt::AGENTS))
 }
 
 impl Socket {

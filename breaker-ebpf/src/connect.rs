@@ -10,10 +10,11 @@ use aya_ebpf::{
     programs::SockAddrContext,
 };
 use aya_log_ebpf::debug;
-use breaker_common::{Attempt, Control, EVERYONE, Event, Key, Rule};
+use breaker_common::{Attempt, Control, EVERYONE, Event, Key, NAMESPACE, Rule};
 
 use crate::{
     attempts::{self, Socket},
+    listeners,
     maps::{self, Form},
     verdict::{CLOSED, Decider, Rules, is_enforced},
 };
@@ -90,31 +91,37 @@ fn decide(ctx: &SockAddrContext, everyone: Key, form: Form) -> Option<Refuse> {
         None => return None,
     };
     // SAFETY: the helper takes this program's context.
-    let netns = || unsafe { bpf_get_netns_cookie(ctx.sock_addr.cast()) };
-    if everyone.is_loopback() && netns() != control.netns {
+    let netns = unsafe { bpf_get_netns_cookie(ctx.sock_addr.cast()) };
+    if everyone.is_loopback() && netns != control.netns {
         return None;
     }
     let now = maps::now();
-    if now >= control.lease_until || attempts::is_marked(socket, Attempt::OWN) {
+    if now >= control.lease_until || attempts::is_agents(socket) {
         return None;
     }
 
-    let key = everyone.in_scope(caller_scope(control)?);
+    let key = everyone.in_scope(caller_scope(control, netns)?);
     let mut attempt = Attempt { key, started: now, flags: Attempt::LIVE, ..Attempt::default() };
+    // An IPv6 socket that is bound has a placeholder in `src_ip4`, so this covers both families.
+    // SAFETY: the verifier checks that `socket` is one.
+    let bound = unsafe { (*socket).src_ip4 | (*socket).bound_dev_if | (*socket).mark } != 0;
+    // The listener that fails has to be seen too, or it would pass for a new one later.
+    let watches_listeners = !known || shared.new_listeners_after != 0;
+    let listening_since = if watches_listeners { listeners::first_seen(ctx, &key, now) } else { 0 };
     if known {
         let rules = Rules::of(&key, shared);
         attempt.shared_generation = shared.generation.into();
-        attempt.pod_generation = rules.pod.generation.into();
+        attempt.own_generation = rules.own.generation.into();
         attempt.flags |= Attempt::KNOWN;
         if shared.is_tripped(now) {
             attempt.flags |= Attempt::REPORT;
         }
-        match rules.decider(&key, control, now) {
+        match rules.decider(&key, bound, control, now) {
             None => {}
-            Some(decider) if !decider.rule.is_open(now) && claim_trial(&key, &decider, now)? => {
+            Some(decider) if admits_trial(&key, &decider, listening_since, now)? => {
                 let own = decider.scope != EVERYONE;
                 attempt.flags |=
-                    Attempt::REPORT | if own { Attempt::POD_TRIAL } else { Attempt::SHARED_TRIAL };
+                    Attempt::REPORT | if own { Attempt::OWN_TRIAL } else { Attempt::SHARED_TRIAL };
                 if form == Form::Full {
                     debug!(ctx, "admitted a trial to port {}", key.port());
                 }
@@ -122,7 +129,7 @@ fn decide(ctx: &SockAddrContext, everyone: Key, form: Form) -> Option<Refuse> {
             Some(decider) if decider.rule.has(Rule::EXEMPT) => return None,
             Some(decider) if is_enforced(decider.rule, control) => {
                 maps::increment(&mut maps::counters(&everyone)?.refused);
-                if maps::note_caller(&key, form, now) && key.scope != EVERYONE {
+                if maps::note_caller(&key, form, now) && key.is_in_pod() {
                     maps::report(&attempt, Event::REFUSED, now);
                 }
                 if form == Form::Full {
@@ -132,17 +139,27 @@ fn decide(ctx: &SockAddrContext, everyone: Key, form: Form) -> Option<Refuse> {
             }
             Some(_) => {
                 maps::increment(&mut maps::counters(&everyone)?.would_refuse);
-                attempt.flags |= Attempt::SHADOW;
+                attempt.flags |= Attempt::OBSERVE_ONLY;
             }
         }
     }
-    Socket::of(ctx.sock_addr, socket).begin(&attempt);
+    if !bound || attempt.has(Attempt::OBSERVE_ONLY) {
+        Socket::of(ctx.sock_addr, socket).begin(&attempt);
+    }
     None
 }
 
-/// Takes the trial slot if it is free. Of the CPUs that race for it, the swap picks one.
+/// Every connect to a new listener is a trial. Otherwise this takes the trial slot if it is free,
+/// and of the CPUs that race for it the swap picks one.
 #[inline(always)]
-fn claim_trial(key: &Key, decider: &Decider, now: u64) -> Option<bool> {
+fn admits_trial(key: &Key, decider: &Decider, listening_since: u64, now: u64) -> Option<bool> {
+    let after = decider.rule.new_listeners_after;
+    if after != 0 && listening_since > after && now >= decider.rule.held_until {
+        return Some(true);
+    }
+    if decider.rule.is_open(now) {
+        return Some(false);
+    }
     let slot = &mut maps::counters(&key.in_scope(decider.scope))?.trial_since;
     // SAFETY: a reference is valid and aligned.
     let since = unsafe { ptr::read_volatile(slot) };
@@ -154,9 +171,10 @@ fn claim_trial(key: &Key, decider: &Decider, now: u64) -> Option<bool> {
 
 /// The scope of the current process, or `None` if it is in a pod that is not enrolled.
 #[inline(always)]
-fn caller_scope(control: &Control) -> Option<u64> {
+fn caller_scope(control: &Control, netns: u64) -> Option<u64> {
     if control.pods_root == 0 {
-        return Some(EVERYONE);
+        let is_separate = control.netns != 0 && netns != control.netns;
+        return Some(if is_separate { netns | NAMESPACE } else { EVERYONE });
     }
     // SAFETY: the helper takes a plain number.
     let ancestor = |depth: i32| unsafe { bpf_get_current_ancestor_cgroup_id(depth) };

@@ -2,7 +2,7 @@
 //! or name. Wherever a look-up or a helper fails, the connection goes by.
 //!
 //! They must verify with only `CAP_BPF` and `CAP_NET_ADMIN`. That rules out reading kernel
-//! structures and variable offsets into a packet.
+//! structures, except in the full form of a hook, and variable offsets into a packet.
 #![no_std]
 #![no_main]
 // This target has a compare-and-swap instruction, but `Atomic*` does not offer it.
@@ -11,6 +11,7 @@
 
 mod attempts;
 mod connect;
+mod listeners;
 mod maps;
 mod observe;
 mod packet;

@@ -28,7 +28,7 @@ static CALLERS: LruHashMap<Caller, CallerRecord, MAX_CALLERS> = LruHashMap::new(
 /// The cgroup ids of enrolled pods.
 #[btf_map]
 static PODS: HashMap<u64, u32, MAX_PODS, ON_DEMAND> = HashMap::new();
-/// When each pod last reached each address.
+/// When each scope last reached each address, for the successes that no `COUNTERS` entry records.
 #[btf_map]
 static REACHED: LruHashMap<Key, u64, MAX_REACHED> = LruHashMap::new();
 #[btf_map]
@@ -117,8 +117,8 @@ pub fn note_reached(key: &Key, now: u64) {
 }
 
 /// Without CAP_PERFMON the verifier also follows paths that only speculation takes. Newer kernels
-/// then reject asking for a process's name, and 6.1 rejects aya-log's writes. So each connect hook
-/// comes in a plain form that does neither, and no other hook logs.
+/// then reject asking for a process's name, and 6.1 rejects aya-log's writes. No kernel allows
+/// reading its own structures. So each cgroup hook comes in a plain form that does none of these.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     Full,
@@ -153,14 +153,15 @@ pub fn report(attempt: &Attempt, kind: u64, now: u64) {
     };
     let (successes, last_success) =
         counters(&attempt.key).map_or((0, 0), |own| (own.successes, own.last_success));
-    let last_success_anywhere =
+    let last_success = last_success.max(last_reached(&attempt.key).map_or(0, |at| *at));
+    let last_shared_success =
         counters(&attempt.key.in_scope(EVERYONE)).map_or(0, |shared| shared.last_success);
     slot.write(Event {
         attempt: *attempt,
         at: now,
         successes,
         last_success,
-        last_success_anywhere,
+        last_shared_success,
         kind,
     });
     slot.submit(0);

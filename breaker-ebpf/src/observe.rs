@@ -1,15 +1,19 @@
 //! How a handshake ends.
 //!
-//! The change from SYN_SENT to CLOSE carries no reason, so three hooks share the work, and the
-//! first to see an ending reports it:
+//! The change from SYN_SENT to CLOSE carries no reason, so the hooks look for a positive sign of
+//! each. The first hook to see an ending reports it.
 //!
 //! | Ending | Sign |
 //! |---|---|
-//! | abandoned | the socket is released while the attempt is live |
 //! | timeout | the retransmission timer says that it has expired |
-//! | ICMP error from this host | the client reads it from `SO_ERROR` while in SYN_SENT, and then closes or waits |
-//! | reset | it closes after a segment came in |
-//! | other ICMP error | it closes with none of these signs |
+//! | reset | a segment came in |
+//! | ICMP error | the socket's error queue holds it |
+//! | abandoned | none of these: the client closed, shut down or disconnected the socket |
+//!
+//! The plain form cannot read the error queue. From Linux 6.10 the kernel drops the unanswered SYN
+//! before it closes a socket for an ICMP error, which a client's own ending never does, so that
+//! serves as the sign. An ICMP error from this same host does not close a non-blocking socket at
+//! all, and in the plain form it looks like the client's own doing.
 
 use core::ptr::{self, NonNull};
 
@@ -19,77 +23,97 @@ use aya_ebpf::{
         BPF_SOCK_OPS_STATE_CB, BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB,
         BPF_TCP_CLOSE, BPF_TCP_SYN_SENT,
     },
-    helpers::generated::{bpf_getsockopt, bpf_setsockopt},
-    macros::{cgroup_sock, cgroup_sockopt, sock_ops},
-    programs::{SockContext, SockOpsContext, SockoptContext},
+    helpers::{
+        bpf_probe_read_kernel,
+        generated::{bpf_getsockopt, bpf_setsockopt, bpf_skc_to_tcp_sock},
+    },
+    macros::{cgroup_sock, sock_ops},
+    programs::{SockContext, SockOpsContext},
 };
-use breaker_common::{Attempt, EVERYONE, Event};
+use breaker_common::{Attempt, EVERYONE, Event, Key};
 
 use crate::{
-    attempts::{self, Socket},
-    maps,
+    attempts::Socket,
+    maps::{self, Form},
     verdict::{Rules, is_enforced},
 };
 
-const SOL_SOCKET: i32 = 1;
-const SO_ERROR: i32 = 4;
 const SOL_TCP: i32 = 6;
 const TCP_USER_TIMEOUT: i32 = 18;
-const PAGE_SIZE: i32 = 4096;
-const TRIAL: u64 = Attempt::SHARED_TRIAL | Attempt::POD_TRIAL;
+const TRIAL: u64 = Attempt::SHARED_TRIAL | Attempt::OWN_TRIAL;
+/// A handshake that is quicker than this is not worth a second look at its address's rule.
+const QUICK: u64 = 1_000_000;
 
 #[sock_ops]
 pub fn handshake(ctx: SockOpsContext) -> u32 {
-    on_socket_event(&ctx);
+    on_socket_event(&ctx, Form::Full);
+    1
+}
+
+#[sock_ops]
+pub fn handshake_plain(ctx: SockOpsContext) -> u32 {
+    on_socket_event(&ctx, Form::Plain);
     1
 }
 
 #[cgroup_sock(sock_release)]
 pub fn release(ctx: SockContext) -> i32 {
-    if let Some(attempt) = Socket::of(ctx.sock, ctx.sock).end() {
-        let kind = if !attempt.has(Attempt::SENT) {
-            // There was no route, or a later hook refused it.
-            Event::VOID
-        } else if attempts::is_marked(ctx.sock, Attempt::ERROR_READ) {
-            Event::ICMP_ERROR
-        } else {
-            Event::ABANDONED
-        };
-        fail(&attempt, kind);
-    }
+    on_release(&ctx, Form::Full);
     1
 }
 
-#[cgroup_sockopt(getsockopt)]
-pub fn socket_error(ctx: SockoptContext) -> i32 {
-    // SAFETY: the kernel's context is valid for this run, and each union has one member.
-    let (call, socket, value, end) = unsafe {
-        let call = &mut *ctx.sockopt;
-        let (socket, value, end) = (
-            call.__bindgen_anon_1.sk,
-            call.__bindgen_anon_2.optval,
-            call.__bindgen_anon_3.optval_end,
-        );
-        (call, socket, value as usize, end as usize)
-    };
-    if call.optlen > PAGE_SIZE || value + 1 > end {
-        // A hook is shown at most a page. Before Linux 6.5 the call fails with EFAULT unless it
-        // sets 0 here, which means "leave the kernel's answer as it is".
-        call.optlen = 0;
-    } else if call.level == SOL_SOCKET && call.optname == SO_ERROR && value + 4 <= end {
-        // SAFETY: the four bytes lie within the bounds just checked.
-        let errno = unsafe { *(value as *const i32) };
-        // SAFETY: the verifier checks that `socket` is one.
-        if errno != 0 && unsafe { (*socket).state } == BPF_TCP_SYN_SENT {
-            // This hook cannot ask for the cookie, so the next one reports it.
-            attempts::mark(socket, Attempt::ERROR_READ);
-        }
-    }
+#[cgroup_sock(sock_release)]
+pub fn release_plain(ctx: SockContext) -> i32 {
+    on_release(&ctx, Form::Plain);
     1
 }
 
 #[inline(always)]
-fn on_socket_event(ctx: &SockOpsContext) -> Option<()> {
+fn on_release(ctx: &SockContext, form: Form) {
+    let Some(attempt) = Socket::of(ctx.sock, ctx.sock).end() else { return };
+    let kind = if !attempt.has(Attempt::SENT) {
+        // There was no route, or a later hook refused it.
+        Event::VOID
+    } else if form == Form::Full && has_queued_error(ctx.sock.cast()) == Some(true) {
+        Event::ICMP_ERROR
+    } else {
+        Event::ABANDONED
+    };
+    fail(&attempt, kind);
+}
+
+/// `socket` is the kernel's own `struct sock`. `None` if its layout is not known.
+#[inline(always)]
+fn has_queued_error(socket: *const u8) -> Option<bool> {
+    // The verifier wants a bound on anything that is added to a pointer.
+    let offset = maps::control()?.error_queue_offset as usize & 0xfff;
+    if offset == 0 {
+        return None;
+    }
+    // SAFETY: the helper checks the address, and fails rather than faults.
+    let length = unsafe { bpf_probe_read_kernel(socket.wrapping_add(offset).cast::<u32>()) };
+    Some(length.ok()? != 0)
+}
+
+/// Why a socket has gone from SYN_SENT to CLOSE, though it did not time out.
+#[inline(always)]
+fn ending<T>(ctx: &SockOpsContext, socket: *mut T, form: Form) -> u64 {
+    // SAFETY: the kernel's context is valid for this run.
+    let (segments_in, unanswered) = unsafe { ((*ctx.ops).segs_in, (*ctx.ops).packets_out) };
+    if segments_in > 0 {
+        return Event::RESET;
+    }
+    // SAFETY: the verifier checks that `socket` is one.
+    let inner = || NonNull::new(unsafe { bpf_skc_to_tcp_sock(socket.cast()) });
+    let queued = match form {
+        Form::Full => inner().and_then(|inner| has_queued_error(inner.as_ptr().cast())),
+        Form::Plain => None,
+    };
+    if queued.unwrap_or(unanswered == 0) { Event::ICMP_ERROR } else { Event::ABANDONED }
+}
+
+#[inline(always)]
+fn on_socket_event(ctx: &SockOpsContext, form: Form) -> Option<()> {
     // SAFETY: the kernel's context is valid for this run, and `sk` is its union's only member.
     let pointer = || NonNull::new(unsafe { (*ctx.ops).__bindgen_anon_2.sk }).map(NonNull::as_ptr);
     let socket = || Some(Socket::of(ctx.ops, pointer()?));
@@ -108,20 +132,16 @@ fn on_socket_event(ctx: &SockOpsContext) -> Option<()> {
         }
         BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB => _ = succeed(&end()?),
         BPF_SOCK_OPS_RTO_CB if ctx.arg(2) != 0 => fail(&end()?, Event::TIMED_OUT),
-        BPF_SOCK_OPS_RTO_CB if attempts::is_marked(pointer()?, Attempt::ERROR_READ) => {
-            fail(&end()?, Event::ICMP_ERROR);
-        }
         BPF_SOCK_OPS_RTO_CB => {
             let socket = socket()?;
             let attempt = socket.live_attempt()?;
-            if !attempt.has(Attempt::SHADOW) && cut_short(ctx, attempt).is_none() {
+            if !attempt.has(Attempt::OBSERVE_ONLY) && cut_short(ctx, attempt).is_none() {
                 announce(&socket, attempt);
             }
         }
         BPF_SOCK_OPS_STATE_CB if ctx.arg(0) == BPF_TCP_SYN_SENT && ctx.arg(1) == BPF_TCP_CLOSE => {
-            // SAFETY: the kernel's context is valid for this run.
-            let answered = unsafe { (*ctx.ops).segs_in } > 0;
-            fail(&end()?, if answered { Event::RESET } else { Event::ICMP_ERROR });
+            let attempt = end()?;
+            fail(&attempt, ending(ctx, pointer()?, form));
         }
         _ => {}
     }
@@ -139,36 +159,39 @@ fn announce(socket: &Socket, attempt: &mut Attempt) {
 #[inline(always)]
 fn succeed(attempt: &Attempt) -> Option<()> {
     let everyone = attempt.key.in_scope(EVERYONE);
-    if attempt.has(Attempt::SHADOW) {
+    if attempt.has(Attempt::OBSERVE_ONLY) {
         maps::increment(&mut maps::counters(&everyone)?.would_refuse_wrongly);
         return None;
     }
-    let in_pod = attempt.key.scope != EVERYONE;
-    if !in_pod && !attempt.has(Attempt::KNOWN | Attempt::REPORT) {
-        // No circuit is waiting to hear of it.
-        return None;
+    let (key, now) = (&attempt.key, maps::now());
+    let counted = attempt.has(Attempt::KNOWN | Attempt::REPORT) && count_success(key, attempt, now);
+    if key.is_in_pod() {
+        count_success(&everyone, attempt, now);
     }
-    let now = maps::now();
-    count_success(&everyone, attempt, now);
-    if in_pod {
-        count_success(&attempt.key, attempt, now);
-        maps::note_reached(&attempt.key, now);
+    // An address gets its circuit only after a failure, which this success may have to answer.
+    if !counted || key.is_in_pod() {
+        maps::note_reached(key, now);
     }
-    if attempt.has(Attempt::REPORT) {
+    let has_tripped_meanwhile = || {
+        now - attempt.started > QUICK && maps::rule(key).is_some_and(|rule| rule.is_tripped(now))
+    };
+    if attempt.has(Attempt::REPORT) || has_tripped_meanwhile() {
         maps::report(attempt, Event::ESTABLISHED, now);
     }
     None
 }
 
+/// Says whether `key` has counters.
 #[inline(always)]
-fn count_success(key: &breaker_common::Key, attempt: &Attempt, now: u64) {
-    let Some(counters) = maps::counters(key) else { return };
+fn count_success(key: &Key, attempt: &Attempt, now: u64) -> bool {
+    let Some(counters) = maps::counters(key) else { return false };
     maps::increment(&mut counters.successes);
     counters.last_success = now;
     if attempt.has(TRIAL) {
         // The client's next connect may come before the agent has closed the circuit.
         maps::swap(&mut counters.trial_since, attempt.started, 0);
     }
+    true
 }
 
 #[inline(always)]
@@ -176,12 +199,13 @@ fn fail(attempt: &Attempt, kind: u64) {
     let now = maps::now();
     let wanted = attempt.has(Attempt::KNOWN | Attempt::REPORT)
         || maps::control().is_some_and(|control| now - attempt.started >= control.slow);
-    if wanted && !attempt.has(Attempt::SHADOW) {
-        maps::report(attempt, if attempt.has(Attempt::RELEASED) { Event::VOID } else { kind }, now);
+    if wanted && !attempt.has(Attempt::OBSERVE_ONLY) {
+        maps::report(attempt, if attempt.has(Attempt::CUT) { Event::VOID } else { kind }, now);
     }
 }
 
-/// Ends a pending handshake whose address has tripped since it began. `Some` if it did.
+/// Ends a waiting handshake whose address has tripped, once it has itself waited long enough.
+/// Returns `Some` if it did.
 ///
 /// HalfOpen counts as tripped: older kernels wait 8 s between the third and fourth retransmission,
 /// which can miss a short Open altogether.
@@ -189,20 +213,25 @@ fn fail(attempt: &Attempt, kind: u64) {
 fn cut_short(ctx: &SockOpsContext, attempt: &mut Attempt) -> Option<()> {
     let (control, now) = (maps::control()?, maps::now());
     let rules = Rules::of(&attempt.key, maps::rule(&attempt.key.in_scope(EVERYONE))?);
-    let decider = rules.decider(&attempt.key, control, now)?;
+    let decider = rules.decider(&attempt.key, false, control, now)?;
     // Plain reads become one at a chosen offset: "tried to add from different maps, paths or scalars".
     // SAFETY: a reference is valid and aligned.
     let read = |word: &u64| unsafe { ptr::read_volatile(word) };
-    let (shared, pod) = (read(&attempt.shared_generation), read(&attempt.pod_generation));
+    let (shared, own) = (read(&attempt.shared_generation), read(&attempt.own_generation));
     let (trial, generation) = match decider.scope {
         EVERYONE => (Attempt::SHARED_TRIAL, shared),
-        _ => (Attempt::POD_TRIAL, pod),
+        _ => (Attempt::OWN_TRIAL, own),
     };
     let is_the_trial = attempt.has(trial) && generation == decider.rule.generation.into();
-    if is_the_trial || now >= control.lease_until || !is_enforced(decider.rule, control) {
+    let too_early = now - attempt.started < decider.rule.cut_after;
+    if is_the_trial
+        || too_early
+        || now >= control.lease_until
+        || !is_enforced(decider.rule, control)
+    {
         return None;
     }
-    if !attempt.has(Attempt::RELEASED) {
+    if !attempt.has(Attempt::CUT) {
         let mut own = 0_u32;
         // SAFETY: the helper takes this program's context and a four-byte buffer.
         unsafe {
@@ -215,17 +244,17 @@ fn cut_short(ctx: &SockOpsContext, attempt: &mut Attempt) -> Option<()> {
             )
         };
         attempt.user_timeout = own.into();
-        attempt.flags |= Attempt::RELEASED;
+        attempt.flags |= Attempt::CUT;
     }
     set_user_timeout(ctx, 1);
     Some(())
 }
 
-/// The SYN that goes out after a release can still be answered, and that connection must not die
+/// The SYN that goes out after a cut can still be answered, and that connection must not die
 /// of a 1 ms timeout.
 #[inline(always)]
 fn restore_user_timeout(ctx: &SockOpsContext, attempt: &Attempt) {
-    if attempt.has(Attempt::RELEASED) {
+    if attempt.has(Attempt::CUT) {
         set_user_timeout(ctx, attempt.user_timeout as u32);
     }
 }

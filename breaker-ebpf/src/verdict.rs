@@ -6,13 +6,21 @@ use crate::maps;
 
 /// Stands in for a missing rule. Without CAP_PERFMON, Linux 6.1 supposes that a later test for
 /// `None` may be mispredicted, and rejects the read behind it: "invalid mem access 'scalar'".
-pub static CLOSED: Rule =
-    Rule { open_until: 0, held_until: 0, trial_ttl: 0, generation: 0, flags: 0 };
+pub static CLOSED: Rule = Rule {
+    open_until: 0,
+    held_until: 0,
+    new_listeners_after: 0,
+    cut_after: 0,
+    trial_ttl: 0,
+    generation: 0,
+    flags: 0,
+};
 
 /// The rules that bear on one caller and one address.
 pub struct Rules {
     pub shared: &'static Rule,
-    pub pod: &'static Rule,
+    /// That of the caller's pod or network namespace.
+    pub own: &'static Rule,
 }
 
 /// The rule that decides, which is Open or HalfOpen.
@@ -25,26 +33,30 @@ impl Rules {
     /// `key` is in the caller's scope.
     #[inline(always)]
     pub fn of(key: &Key, shared: &'static Rule) -> Self {
-        let pod = if key.scope == EVERYONE { None } else { maps::rule(key) };
-        Self { shared, pod: pod.unwrap_or(&CLOSED) }
+        let own = if key.scope == EVERYONE { None } else { maps::rule(key) };
+        Self { shared, own: own.unwrap_or(&CLOSED) }
     }
 
-    /// `None` if the caller may simply go ahead.
+    /// `None` if the caller may simply go ahead. A socket that is `bound` to a source address, a
+    /// device or a mark may take a path of its own, of which others' handshakes say nothing.
     #[inline(always)]
-    pub fn decider(&self, key: &Key, control: &Control, now: u64) -> Option<Decider> {
-        if key.scope != EVERYONE && !self.shared.has(Rule::FORCED) {
-            // A pod that tripped the address answers to its own circuit alone. It may be cut off
-            // by a NetworkPolicy, and would fail the node's trial every time.
-            if self.pod.is_tripped(now) {
-                return Some(Decider { rule: self.pod, scope: key.scope });
-            }
-            if self.shared.is_tripped(now)
-                && maps::last_reached(key).is_some_and(|at| now < *at + control.recent)
-            {
-                return None;
-            }
+    pub fn decider(&self, key: &Key, bound: bool, control: &Control, now: u64) -> Option<Decider> {
+        let shared = Decider { rule: self.shared, scope: EVERYONE };
+        if self.shared.has(Rule::FORCED) && self.shared.is_open(now) {
+            return Some(shared);
         }
-        self.shared.is_tripped(now).then_some(Decider { rule: self.shared, scope: EVERYONE })
+        // A pod that tripped the address answers to its own circuit alone. It may be cut off by a
+        // NetworkPolicy, and would fail the node's trial every time.
+        if !bound && self.own.is_tripped(now) {
+            return Some(Decider { rule: self.own, scope: key.scope });
+        }
+        let applies = if bound || key.is_in_namespace() {
+            now < self.shared.held_until
+        } else {
+            self.shared.is_tripped(now)
+        };
+        let knows_better = || maps::last_reached(key).is_some_and(|at| now < *at + control.recent);
+        (applies && !(key.is_in_pod() && knows_better())).then_some(shared)
     }
 }
 

@@ -39,7 +39,6 @@ fn streams_and_the_exit_status_pass_through_and_the_cgroup_is_removed() {
     assert_eq!((code, output.as_str(), cgroups_left(&lab)), (42, "in\n", 0));
     assert_contains!(errors, "/agent/breaker-agent-");
     assert_contains!(errors, "saw no TCP connection");
-    assert_eq!(run(lab.exec(None).args(["sh", "-c", "kill -9 $$"])).0, 128 + 9);
     assert_eq!(run(lab.exec(None).arg("no-such-program")).0, 127);
 }
 

@@ -148,11 +148,9 @@ fn handshakes_are_told_apart_by_how_they_end() {
     let targets =
         ["192.0.2.1:1", "192.0.2.2:1", "192.0.2.3:1", "192.0.2.4:1", "192.0.2.5:1", "192.0.2.6:1"];
     let [reset, icmp, blocking_icmp, timed_out, abandoned, cancelled] = targets;
-    let agent = lab.agent(&Lab::direct(
-        &targets,
-        "failure_threshold = 1\nconnect_timeout = 60\nreset_timeout = 3600",
-        "",
-    ));
+    let policy = "failure_threshold = 1\nconnect_timeout = 60\nreset_timeout = 3600";
+    // Reading a socket's error queue takes CAP_PERFMON.
+    let agent = lab.agent_with(&Lab::direct(&targets, policy, ""), Launch::Root, |_| {});
     [icmp, blocking_icmp].iter().for_each(|target| lab.reject(target));
     [timed_out, abandoned, cancelled].iter().for_each(|target| lab.black_hole(target));
 

@@ -7,14 +7,23 @@ use std::{
     time::Duration,
 };
 
+use breaker_core::Range;
 use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{
     api::Forced,
+    bpf::selfcheck,
     config::{CgroupChoice, Environment, FromText, Mode, Seconds, Source},
-    kernel::selfcheck,
     logging,
 };
+
+/// The hidden subcommand that `exec` starts beside its job.
+pub const SIGNAL_HELPER: &str = "signal-helper";
+
+/// The user asked for something that cannot be meant. It exits with 2, like a wrong config.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct UsageError(pub String);
 
 /// A circuit breaker for Linux: when an upstream dies, the kernel refuses new connections to it
 #[derive(Debug, Parser)]
@@ -118,6 +127,8 @@ Examples:
     Man { folder: Option<PathBuf> },
     #[command(name = selfcheck::SUBCOMMAND, hide = true)]
     SelfCheck,
+    #[command(name = SIGNAL_HELPER, hide = true)]
+    SignalHelper,
 }
 
 #[derive(Debug, Subcommand)]
@@ -171,7 +182,10 @@ pub struct Cgroup {
 #[derive(Debug, Args)]
 pub struct AgentOptions {
     #[command(flatten)]
-    pub cgroup: Cgroup,
+    cgroup: Cgroup,
+    /// Never refuse this address or CIDR, with or without a port. It may be repeated
+    #[arg(long, value_name = "ADDRESS", value_delimiter = ',', value_parser = Range::from_text)]
+    never_refuse: Vec<Range>,
     /// Proxy threads [default: the CPUs that the cgroup's limit allows, at most 4]
     #[arg(long, value_name = "N", env = "BREAKER_WORKERS", value_parser = parse_workers)]
     pub workers: Option<NonZero<usize>>,
@@ -210,6 +224,13 @@ impl Cli {
     }
 }
 
+impl AgentOptions {
+    pub fn source(&self, global: &Global, mode: Mode) -> anyhow::Result<Source> {
+        let never_refuse = self.never_refuse.clone();
+        Ok(Source { never_refuse, ..global.source(mode, self.cgroup.clone())? })
+    }
+}
+
 impl Global {
     pub fn source(&self, mode: Mode, flag: Cgroup) -> anyhow::Result<Source> {
         let environment = Environment::of_process();
@@ -218,13 +239,13 @@ impl Global {
             .filter(|_| flag.cgroup.is_none())
             .map(CgroupChoice::from_text)
             .transpose();
-        let variable = variable.map_err(|why| {
-            super::UsageError(format!("environment variable BREAKER_CGROUP: {why}"))
-        })?;
+        let variable = variable
+            .map_err(|why| UsageError(format!("environment variable BREAKER_CGROUP: {why}")))?;
         Ok(Source {
             path: self.config.clone().or(environment.get("BREAKER_CONFIG").map(PathBuf::from)),
             socket: self.socket.clone().or(environment.get("BREAKER_SOCKET").map(PathBuf::from)),
             cgroup: flag.cgroup.or(variable),
+            never_refuse: Vec::new(),
             mode,
             environment,
         })

@@ -73,7 +73,7 @@ fn describe(policy: &Policy) -> String {
     let seconds = |duration: std::time::Duration| format!("{}s", duration.as_secs_f64());
     format!(
         "    enabled={} liveness={}{rule} failure_threshold={} success_threshold={} reset_timeout={} max_reset_timeout={}\n    \
-         break_on={} connect_timeout={} timeout={} max_retry_after={} refuse={}\n",
+         break_on={} connect_timeout={} timeout={} max_retry_after={} refuse={} recheck={}\n",
         policy.enabled,
         policy.liveness.word(),
         policy.failure_threshold,
@@ -85,6 +85,7 @@ fn describe(policy: &Policy) -> String {
         seconds(policy.timeout),
         policy.max_retry_after.map_or("none".into(), seconds),
         policy.refuse.word(),
+        policy.recheck,
     )
 }
 
@@ -114,6 +115,7 @@ fn policy_json(policy: &Policy) -> Value {
         "timeout": policy.timeout.as_secs_f64(),
         "max_retry_after": policy.max_retry_after.map(|cap| cap.as_secs_f64()),
         "refuse": policy.refuse.word(),
+        "recheck": policy.recheck,
         "leaky": {"rate": leaky.rate, "capacity": leaky.capacity, "threshold": leaky.threshold},
         "rate": {"failure_percent": rate.failure_percent, "window": rate.window.as_secs_f64(), "min_calls": rate.min_calls},
     })

@@ -9,19 +9,16 @@ use hyper_util::rt::TokioIo;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{net::UnixStream, runtime::LocalRuntime, task::spawn_local, time::timeout};
 
-use super::{
-    UsageError,
-    args::{Cgroup, Global},
-};
+use super::args::{Cgroup, Global, UsageError};
 use crate::{
     api,
     config::{DEFAULT_SOCKET, Mode},
     task,
 };
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the agent holds a request for events.
-const LONG_PATIENCE: Duration = Duration::from_secs(35);
+const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(35);
 
 pub struct Client {
     socket: PathBuf,
@@ -57,8 +54,8 @@ impl Client {
             .uri(target)
             .header("host", "localhost")
             .body(Full::from(body))?;
-        let patience = if target.contains("wait=true") { LONG_PATIENCE } else { PATIENCE };
-        let (status, body) = self.runtime.block_on(async { timeout(patience, self.exchange(request)).await }).with_context(|| {
+        let limit = if target.contains("wait=true") { LONG_POLL_TIMEOUT } else { TIMEOUT };
+        let (status, body) = self.runtime.block_on(async { timeout(limit, self.exchange(request)).await }).with_context(|| {
             format!("the agent at {} does not answer; if it is frozen, its lease has run out and it refuses nothing", self.socket.display())
         })??;
         if status.is_success() {

@@ -10,9 +10,8 @@ use super::{
     text::{self, BAD, DIM, DOUBTFUL, GOOD, PLAIN, paint},
 };
 use crate::{
+    bpf::{Loaded, Placement, Scratch, cgroup, preflight, selfcheck, xdp},
     config::{Kernel, Mode},
-    kernel::{Loaded, Plan, Scratch, cgroup, preflight, selfcheck, xdp},
-    task,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -54,7 +53,7 @@ impl Findings {
 
 pub fn doctor(global: &Global, cgroup: Cgroup, output: Output) -> Result<ExitCode> {
     let config = global.source(Mode::Check, cgroup)?.load()?;
-    let Findings(findings) = task::runtime()?.block_on(async { examine(&config.kernel) });
+    let Findings(findings) = examine(&config.kernel);
     let healthy = findings.iter().all(|finding| finding.result != Verdict::Failed);
     let lines = findings.iter().map(|Finding { check, result, detail }| {
         let (word, style) = match result {
@@ -87,7 +86,7 @@ fn examine(kernel: &Kernel) -> Findings {
     let hierarchy = cgroup::Hierarchy::read();
     let gateway_only =
         kernel.cgroup == Some(crate::config::CgroupChoice::Off) && !kernel.xdp.is_empty();
-    let mut plan = Plan { interfaces: kernel.xdp.clone(), ..Plan::default() };
+    let mut placement = Placement { interfaces: kernel.xdp.clone(), ..Placement::default() };
 
     if !gateway_only {
         let mounted = findings.run("cgroup v2", true, || {
@@ -98,14 +97,14 @@ fn examine(kernel: &Kernel) -> Findings {
             ))
         });
         // Any value makes it load the cgroup programs.
-        plan.cgroup = Some("/".into());
+        placement.cgroup = Some("/".into());
         let refuses = findings
-            .run("refusal", can_load && mounted, || selfcheck::run(&mut Loaded::new(&plan)?));
+            .run("refusal", can_load && mounted, || selfcheck::run(&mut Loaded::new(&placement)?));
         if refuses && !preflight::has_perfmon() {
             findings.add(
                 "names",
                 Verdict::Note,
-                "`status` shows refused processes by id alone; their names need CAP_PERFMON",
+                "without CAP_PERFMON, `status` shows refused processes by id alone, and some ICMP errors do not count",
             );
         }
         match &kernel.cgroup {
@@ -122,7 +121,7 @@ fn examine(kernel: &Kernel) -> Findings {
                     if !refuses {
                         return Ok(format!("{} exists", path.display()));
                     }
-                    Loaded::new(&plan)?.hooks.attach(&path)?;
+                    Loaded::new(&placement)?.hooks.attach(&path)?;
                     Ok(format!("{} takes the hooks", path.display()))
                 });
             }
@@ -135,7 +134,10 @@ fn examine(kernel: &Kernel) -> Findings {
     for name in &kernel.xdp {
         findings.run(&format!("xdp {name}"), can_load, || {
             let interface = xdp::Interface::find(name)?;
-            Ok(format!("{} takes the program", Loaded::new(&plan)?.hooks.attach_xdp(&interface)?))
+            Ok(format!(
+                "{} takes the program",
+                Loaded::new(&placement)?.hooks.attach_xdp(&interface)?
+            ))
         });
     }
     findings

@@ -33,7 +33,7 @@ fn line(event: &Event) -> String {
     let parts = [
         Some(paint(&event.at, DIM)),
         event.target.as_ref().map(|target| paint(target, BOLD)),
-        event.pod.as_ref().map(|pod| paint(&format!("pod {pod}"), PLAIN)),
+        event.caller.describe().map(|who| paint(&who, PLAIN)),
         event.from.zip(event.to).map(|(from, to)| {
             format!("{from} -> {}", paint(&to.to_string(), text::state_style(to)))
         }),

@@ -35,12 +35,12 @@ pub fn render(explanation: &Explanation) -> String {
 fn render_circuit(explained: &Explained, now: &str) -> String {
     let circuit = &explained.circuit;
     let Cell(state, style) = text::state_cell(circuit);
-    let pod = explained.pod.as_ref().map_or(String::new(), |pod| format!(" for pod {pod}"));
+    let who = explained.caller.describe().map_or(String::new(), |who| format!(" for {who}"));
     let refusing =
         if explained.refusing { paint(", and the kernel refuses it", BAD) } else { String::new() };
     let mut lines = format!(
         "\n{} is {}{refusing}\n",
-        paint(&format!("{}{pod}", explained.target), BOLD),
+        paint(&format!("{}{who}", explained.target), BOLD),
         paint(&state, style)
     );
     let mut field = |name: &str, value: String| {
@@ -65,7 +65,7 @@ fn render_circuit(explained: &Explained, now: &str) -> String {
 }
 
 fn caller_row(caller: &Caller, now: &str) -> [Cell; 6] {
-    let pod = caller.pod.clone().unwrap_or("-".into());
+    let pod = caller.caller.pod.clone().unwrap_or("-".into());
     [
         caller.pid.to_string(),
         if caller.command.is_empty() { "?".into() } else { caller.command.clone() },

@@ -18,15 +18,10 @@ use std::{
 };
 
 use anyhow::Result;
-use args::{Cli, Command};
+use args::{Cli, Command, UsageError};
 use clap::CommandFactory;
 
-use crate::{config::ConfigError, kernel::selfcheck};
-
-/// The user asked for something that cannot be meant. It exits with 2, like a wrong config.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct UsageError(String);
+use crate::{bpf::selfcheck, config::ConfigError};
 
 pub fn main() -> ExitCode {
     match dispatch(Cli::of_process()) {
@@ -69,6 +64,7 @@ fn dispatch(Cli { global, command }: Cli) -> Result<ExitCode> {
             clap_mangen::Man::new(Cli::command()).render(&mut io::stdout())?
         }
         Command::Man { folder: Some(folder) } => clap_mangen::generate_to(Cli::command(), folder)?,
+        Command::SignalHelper => exec::signals::serve_as_helper()?,
         Command::SelfCheck => return Ok(selfcheck::dial().into()),
     }
     Ok(ExitCode::SUCCESS)

@@ -4,25 +4,22 @@ use anyhow::Result;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{
-    UsageError,
-    args::{AgentOptions, Global},
-};
+use super::args::{AgentOptions, Global, UsageError};
 use crate::{
-    agent::{Agent, Trigger},
+    agent::{Agent, Chore},
+    bpf::cgroup,
     config::Mode,
-    kernel::cgroup,
     logging, task,
 };
 
 pub fn run(global: &Global, options: &AgentOptions) -> Result<()> {
-    let source = global.source(Mode::Run, options.cgroup.clone())?;
+    let source = options.source(global, Mode::Run)?;
     let config = source.load()?;
     let choice = config.kernel.cgroup.as_ref().ok_or_else(|| {
         UsageError("`run` needs to know whose connections to guard; set kernel.cgroup or --cgroup to pod, pods, host, off or a cgroup v2 directory".into())
     })?;
     let cgroup = cgroup::resolve(choice)?;
-    let _log = logging::start(options.log_format, options.log_level);
+    let _log = logging::start(options.log_format, options.log_level)?;
     task::runtime()?.block_on(async {
         let mut hangup = signal(SignalKind::hangup())?;
         let (mut terminate, mut interrupt) =
@@ -39,8 +36,8 @@ pub fn run(global: &Global, options: &AgentOptions) -> Result<()> {
         notify_systemd(NotifyState::Ready);
         loop {
             tokio::select! {
-                trigger = agent.next_trigger() => agent.reload(trigger),
-                _ = hangup.recv() => agent.reload(Trigger(None)),
+                chore = agent.next_chore() => agent.attend(chore).await,
+                _ = hangup.recv() => agent.attend(Chore::Reload(None)).await,
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
             }

@@ -66,6 +66,7 @@ fn render(status: &Status) -> String {
             BAD,
         ) + "\n");
     }
+    page.extend(status.problems.iter().map(|it| paint(&format!("Problem: {it}"), BAD) + "\n"));
     let count = |stopped: u64, would: u64| {
         Cell::from(if status.enforcing { stopped } else { would }.to_string())
     };
@@ -123,21 +124,18 @@ fn reason(circuit: &Circuit) -> &str {
 
 fn address_row(address: &Address, indent: &str, count: &impl Fn(u64, u64) -> Cell) -> [Cell; 5] {
     let circuit = &address.circuit;
+    let who = address.caller.pod.clone().or(address.caller.describe());
     let held = address.refusing && circuit.state != State::Open;
     [
         format!(
             "{indent}{}{}",
             address.address,
-            address.pod.as_ref().map_or(String::new(), |pod| format!(" for {pod}"))
+            who.as_ref().map_or(String::new(), |who| format!(" for {who}"))
         )
         .into(),
         if held { Cell("refused".into(), BAD) } else { text::state_cell(circuit) },
         text::next_trial(circuit).into(),
-        if address.pod.is_none() {
-            count(address.refused, address.would_refuse)
-        } else {
-            "".into()
-        },
+        if who.is_none() { count(address.refused, address.would_refuse) } else { "".into() },
         if held { &circuit.reason } else { reason(circuit) }.into(),
     ]
 }

@@ -48,8 +48,12 @@ impl<'a> Document<'a> {
         for (key, value) in root.get_ref() {
             check_top_level(key, value.get_ref(), warnings)?;
         }
-        raw::File::deserialize(Deserializer::from(root))
-            .map_err(|error| Problem { span: error.span(), message: reword(error.message()) })
+        let mut ours =
+            root.get_ref().iter().filter(|(key, _)| raw::TABLES.contains(&key.get_ref().as_ref()));
+        let is_blank = !ours.any(|(name, table)| sets_something(name.get_ref(), table.get_ref()));
+        let file = raw::File::deserialize(Deserializer::from(root))
+            .map_err(|error| Problem { span: error.span(), message: reword(error.message()) })?;
+        Ok(raw::File { is_blank, ..file })
     }
 
     fn syntax_problem(&self, error: &toml::de::Error) -> Problem {
@@ -109,6 +113,15 @@ fn normalise(table: &mut DeTable<'_>, named: bool) -> Result<(), Problem> {
         }
     }
     Ok(())
+}
+
+/// A table's heading alone sets nothing, except where it names an upstream.
+fn sets_something(name: &str, value: &DeValue<'_>) -> bool {
+    value.as_table().is_none_or(|table| {
+        table.iter().any(|(key, value)| {
+            NAMED.contains(&name) || sets_something(key.get_ref(), value.get_ref())
+        })
+    })
 }
 
 /// Other programs' tables may share the file, but a slip of the pen must not switch ours off.

@@ -75,6 +75,10 @@ pub fn upstream(upstream: &Upstream, tables: &[&raw::Policy]) -> Vec<String> {
             "the leaky settings need liveness = \"leaky\"",
         ),
         (
+            written(|table| table.leaky.capacity.is_some() && table.leaky.threshold.is_none()),
+            "leaky.capacity only limits leaky.threshold, which is what opens the circuit; set that",
+        ),
+        (
             written(|table| table.rate.failure_percent.is_some() || table.rate.window.is_some())
                 && !uses(Liveness::Rate)
                 && !written(|table| table.liveness.is_some()),

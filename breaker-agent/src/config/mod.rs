@@ -21,7 +21,7 @@ use std::{
     time::Duration,
 };
 
-use breaker_core::{NeverRefuse, Policy};
+use breaker_core::{NeverRefuse, Policy, Range};
 pub use environment::Environment;
 use hyper::{HeaderMap, Method, StatusCode};
 pub use location::{Host, Location, Scheme, redact};
@@ -45,6 +45,8 @@ pub struct Source {
     pub environment: Environment,
     pub cgroup: Option<CgroupChoice>,
     pub socket: Option<PathBuf>,
+    /// These are added to the file's.
+    pub never_refuse: Vec<Range>,
 }
 
 /// The command that the configuration is for, since some defaults differ.
@@ -59,6 +61,7 @@ pub enum Mode {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
+    /// The global settings, as they apply to addresses that are not listed.
     pub defaults: Policy,
     /// Sorted by name.
     pub upstreams: Vec<Arc<Upstream>>,
@@ -67,6 +70,8 @@ pub struct Config {
     pub admin: Admin,
     pub limits: Limits,
     pub warnings: Vec<String>,
+    /// The file sets nothing at all.
+    pub is_blank: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -108,6 +113,8 @@ pub struct Kernel {
     pub cgroup: Option<CgroupChoice>,
     pub discover: bool,
     pub never_refuse: NeverRefuse,
+    /// The Kubernetes API, which is never refused either. An address is in `never_refuse` already.
+    pub api_server: Option<(Host, Option<u16>)>,
     pub xdp: Vec<String>,
 }
 

@@ -17,6 +17,8 @@ pub struct Layered {
     policy: Policy,
     /// As set by the user. Unset, it follows `reset_timeout`.
     max_reset_timeout: Option<Duration>,
+    /// As set by the user. Unset, it depends on whether the address is listed.
+    recheck: Option<bool>,
 }
 
 impl Layered {
@@ -30,10 +32,11 @@ impl Layered {
         if source.mode == Mode::Exec {
             // A job is short: it should find out soon that an outage is over, and never sleep long.
             policy.enabled = true;
+            policy.recheck = true;
             policy.reset_timeout = Duration::from_secs(3);
             policy.max_retry_after = Some(Duration::from_secs(1));
         }
-        let mut layered = Self { policy, max_reset_timeout: None }.with(table)?;
+        let mut layered = Self { policy, max_reset_timeout: None, recheck: None }.with(table)?;
 
         let environment = &source.environment;
         let mut overrule = |name: &str, span| {
@@ -81,7 +84,9 @@ impl Layered {
         }
         self.max_reset_timeout =
             get(&table.max_reset_timeout).map(|most| most.0).or(self.max_reset_timeout);
+        self.recheck = get(&table.recheck).or(self.recheck);
         let policy = &mut self.policy;
+        set(&mut policy.recheck, self.recheck);
         set(&mut policy.enabled, get(&table.enabled));
         set(&mut policy.liveness, get(&table.liveness));
         set(&mut policy.refuse, get(&table.refuse));
@@ -114,6 +119,11 @@ impl Layered {
             return Err(Problem::at(place, message));
         }
         Ok(self)
+    }
+
+    /// Nobody chose to list such an address, so the agent checks that it is really down.
+    pub fn finish_for_unlisted(self) -> Policy {
+        Policy { recheck: self.recheck.unwrap_or(true), ..self.finish() }
     }
 
     pub fn finish(self) -> Policy {

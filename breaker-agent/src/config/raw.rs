@@ -33,6 +33,8 @@ pub struct File {
     pub kubernetes: Kubernetes,
     pub admin: Admin,
     pub limits: Limits,
+    #[serde(skip)]
+    pub is_blank: bool,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -50,6 +52,7 @@ pub struct Policy {
     pub timeout: Key<Seconds>,
     pub max_retry_after: Key<Seconds>,
     pub refuse: Key<Refuse>,
+    pub recheck: Key<bool>,
     pub leaky: Leaky,
     pub rate: Rate,
     pub overrides: Named<Policy>,

@@ -10,7 +10,8 @@ use std::{
 use breaker_core::{NeverRefuse, Range};
 
 use super::{
-    Admin, Config, ConfigError, DEFAULT_SOCKET, Kernel, Kubernetes, Limits, Mode, Source, Token,
+    Admin, Config, ConfigError, DEFAULT_SOCKET, Host, Kernel, Kubernetes, Limits, Mode, Source,
+    Token,
     document::{Document, Problem},
     lint,
     policy::Layered,
@@ -40,13 +41,14 @@ fn build(
     let global = Layered::global(source, &file.circuit_breaker, warnings)?;
     let upstreams = upstreams::resolve(source, file, &global, warnings)?;
     let config = Config {
-        defaults: global.finish(),
+        defaults: global.finish_for_unlisted(),
         kernel: kernel(source, &file.kernel, upstreams.is_empty(), warnings),
         kubernetes: kubernetes(&file.kubernetes),
         admin: admin(source, &file.admin, warnings)?,
         limits: limits(&file.limits),
         upstreams,
         warnings: Vec::new(),
+        is_blank: file.is_blank,
     };
     check_ports(file, config.admin.listen)?;
     warnings.extend(lint::whole(&config, file));
@@ -68,19 +70,24 @@ fn kernel(
         ));
     }
     let environment = &source.environment;
-    let api_server = environment.get("KUBERNETES_SERVICE_HOST").and_then(|host| {
+    let api_server = environment.get("KUBERNETES_SERVICE_HOST").map(|host| {
         let port = environment.get("KUBERNETES_SERVICE_PORT").and_then(|port| port.parse().ok());
-        Some(Range { network: host.parse::<IpAddr>().ok()?.into(), port })
+        let ip = host.trim_matches(['[', ']']).parse().map(|ip: IpAddr| ip.to_canonical());
+        (ip.map_or(Host::Name(host.to_lowercase()), Host::Ip), port)
     });
+    let mut never_refuse =
+        [list(&table.never_refuse).unwrap_or_default(), source.never_refuse.clone()].concat();
+    if let Some((Host::Ip(ip), port)) = api_server {
+        never_refuse.push(Range { network: ip.into(), port });
+    }
     let mut xdp = list(&table.xdp).unwrap_or_default();
     xdp.sort();
     xdp.dedup();
     Kernel {
         cgroup: source.cgroup.clone().or(get(&table.cgroup)),
         discover: get(&table.discover).unwrap_or(source.mode == Mode::Exec && nothing_listed),
-        never_refuse: NeverRefuse(
-            list(&table.never_refuse).into_iter().flatten().chain(api_server).collect(),
-        ),
+        never_refuse: NeverRefuse(never_refuse),
+        api_server,
         xdp,
     }
 }

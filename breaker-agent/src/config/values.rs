@@ -204,11 +204,27 @@ impl<const MIN_MS: u64> FromText for Seconds<MIN_MS> {
         let duration = match text.parse::<f64>() {
             Ok(seconds) => Duration::try_from_secs_f64(seconds).ok()?,
             // In lower case, since "5M" would be five months.
-            Err(_) => humantime::parse_duration(&text.to_lowercase()).ok()?,
+            Err(_) => sum_of_terms(&text.to_lowercase())?,
         };
         (Duration::from_millis(MIN_MS)..=LONGEST_DURATION)
             .contains(&duration)
             .then_some(Self(duration))
+    }
+}
+
+/// Parses text such as "1h 30m". humantime panics if its own sum overflows by a carry of
+/// nanoseconds, so it is given one term at a time.
+fn sum_of_terms(text: &str) -> Option<Duration> {
+    let (mut sum, mut rest) = (Duration::ZERO, text);
+    loop {
+        let unit = rest.find(char::is_alphabetic)?;
+        let end =
+            rest[unit..].find(|c: char| c.is_ascii_digit()).map_or(rest.len(), |at| unit + at);
+        sum = sum.checked_add(humantime::parse_duration(&rest[..end]).ok()?)?;
+        rest = &rest[end..];
+        if rest.is_empty() {
+            return Some(sum);
+        }
     }
 }
 

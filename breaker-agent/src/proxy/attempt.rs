@@ -9,11 +9,11 @@ use tokio::time::Instant;
 use super::{
     headers,
     outbound::Outbound,
+    permit::Permit,
     pool::Link,
-    ticket::Ticket,
     upload::{Progress, Stage, Upload},
 };
-use crate::transport::{Failure, Purpose};
+use crate::net::{Failure, Purpose};
 
 pub struct Answer {
     pub response: Response<Incoming>,
@@ -24,15 +24,15 @@ pub struct Answer {
 
 /// The outcome is not reported here, unless the client hangs up first.
 pub async fn attempt(
-    ticket: &Ticket,
+    permit: &Permit,
     outbound: &mut Outbound,
     stall_timeout: Duration,
     started: Instant,
 ) -> Result<Answer, Error> {
-    let Ticket { worker, endpoint, .. } = ticket;
+    let Permit { worker, endpoint, .. } = permit;
     let purpose = if outbound.upgrade.is_some() { Purpose::Upgrade } else { Purpose::Request };
     // A trial must not wait on a connection from before the outage.
-    let mut pooled = (purpose == Purpose::Request && !ticket.is_trial())
+    let mut pooled = (purpose == Purpose::Request && !permit.is_trial())
         .then(|| worker.pools.take(endpoint, started))
         .flatten();
     loop {
@@ -41,17 +41,17 @@ pub async fn attempt(
             Some(link) => (link, started),
             None => {
                 let opening =
-                    Box::pin(Link::open(worker.engine.clone(), endpoint.clone(), purpose));
+                    Box::pin(Link::open(worker.events.clone(), endpoint.clone(), purpose));
                 let judge = |opened: Result<Link, Failure>| {
                     opened.err().map_or(Observation::Void, |failure| failure.observation())
                 };
-                let link = ticket.outlive_client(opening, judge).await?;
+                let link = permit.outlive_client(opening, judge).await?;
                 worker.pools.offer(endpoint, &link);
                 (link, Instant::now())
             }
         };
         let request = outbound.request_for(&endpoint.connector, &link.sender)?;
-        let patience = Patience {
+        let timeouts = Timeouts {
             sent,
             progress: outbound.progress.clone(),
             for_endpoint: endpoint.policy.timeout,
@@ -60,12 +60,12 @@ pub async fn attempt(
         let judge = |result: Result<Answer, Error>| {
             result.map_or_else(|error| error.observation(), |answer| answer.observation)
         };
-        let mut error = match ticket
-            .outlive_client(Box::pin(exchange(link, request, reused, patience)), judge)
+        let mut error = match permit
+            .outlive_client(Box::pin(exchange(link, request, reused, timeouts)), judge)
             .await
         {
             Ok(answer) => {
-                worker.engine.on_reached(endpoint, answer.link.address);
+                worker.events.report_reached(endpoint, answer.link.address);
                 return Ok(answer);
             }
             Err(error) => error,
@@ -102,7 +102,7 @@ impl From<Failure> for Error {
 }
 
 /// How long to wait, which depends on who is being waited for.
-struct Patience {
+struct Timeouts {
     sent: Instant,
     progress: Option<Rc<Progress>>,
     for_endpoint: Duration,
@@ -112,7 +112,7 @@ struct Patience {
 const STALLED_UPLOAD: Failure =
     Failure::Client(StatusCode::REQUEST_TIMEOUT, "the request's body stalled");
 
-impl Patience {
+impl Timeouts {
     /// When to look again, and what has gone wrong if nothing has moved by then.
     fn deadline(&self) -> (Instant, Option<Failure>) {
         let Some(progress) = &self.progress else {
@@ -138,7 +138,7 @@ async fn exchange(
     mut link: Link,
     request: Request<Upload>,
     reused: bool,
-    patience: Patience,
+    timeouts: Timeouts,
 ) -> Result<Answer, Error> {
     let mut response = pin!(link.sender.send(request));
     let result = poll_fn(|cx| {
@@ -146,8 +146,8 @@ async fn exchange(
             return Poll::Ready(Ok(result));
         }
         loop {
-            let (deadline, failure) = patience.deadline();
-            std::task::ready!(link.alarm.poll_until(cx, deadline));
+            let (deadline, failure) = timeouts.deadline();
+            std::task::ready!(link.timer.poll_until(cx, deadline));
             if let Some(failure) = failure {
                 return Poll::Ready(Err(failure));
             }
@@ -157,12 +157,12 @@ async fn exchange(
     match result {
         Ok(response) => {
             let observation = match headers::observe(&response) {
-                Observation::Fault(_) if patience.blames_client() => Observation::Void,
+                Observation::Fault(_) if timeouts.blames_client() => Observation::Void,
                 observation => observation,
             };
             Ok(Answer { response, link, observation })
         }
-        Err(_) if patience.blames_client() => {
+        Err(_) if timeouts.blames_client() => {
             Err(Failure::Client(StatusCode::BAD_REQUEST, "the request's body broke off or stalled")
                 .into())
         }

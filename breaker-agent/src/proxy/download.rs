@@ -13,13 +13,12 @@ use tokio::time::Instant;
 
 use super::{
     client::Serving,
-    forward::Slot,
     headers,
+    permit::Permit,
     pool::Link,
-    ticket::Ticket,
     upload::{CLIENT_DELAY, Progress, Stage},
 };
-use crate::transport::Failure;
+use crate::{net::Failure, routes::InFlight};
 
 type Polled = Poll<Option<Result<Frame<Bytes>, Failure>>>;
 
@@ -60,6 +59,9 @@ impl Body for Download {
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let this = self.get_mut();
+        if this.backed_up && this.serving.0.activity.is_blocked() {
+            return Poll::Pending;
+        }
         let poll = match &mut this.payload.relay {
             Some(relay) => relay.poll_frame(cx),
             None => Poll::Ready(this.payload.text.take().map(|text| Ok(Frame::data(text)))),
@@ -95,7 +97,7 @@ pub struct Relay {
     body: Incoming,
     /// `None` once the body has ended.
     link: Option<Link>,
-    ticket: Ticket,
+    permit: Permit,
     /// What to report if the body arrives whole. `None` once something has been reported.
     verdict: Option<Observation>,
     upload: Option<Rc<Progress>>,
@@ -103,7 +105,7 @@ pub struct Relay {
     waiting: Option<Waiting>,
     /// Servers drop a client that reads slowly, and through us that looks like a broken body.
     client_was_slow: bool,
-    _slot: Option<Slot>,
+    _slot: Option<InFlight>,
 }
 
 /// For whom, and since when.
@@ -117,16 +119,16 @@ impl Relay {
     pub fn new(
         body: Incoming,
         link: Link,
-        ticket: Ticket,
+        permit: Permit,
         verdict: Option<Observation>,
         upload: Option<Rc<Progress>>,
         stall_timeout: Option<Duration>,
-        slot: Option<Slot>,
+        slot: Option<InFlight>,
     ) -> Self {
         let mut relay = Self {
             body,
             link: Some(link),
-            ticket,
+            permit,
             verdict,
             upload,
             stall_timeout,
@@ -137,7 +139,7 @@ impl Relay {
         if relay.body.is_end_stream() {
             relay.complete();
         } else if let Some(verdict) = &relay.verdict {
-            relay.ticket.pass_if_still_streaming(verdict);
+            relay.permit.pass_if_still_streaming(verdict);
         }
         relay
     }
@@ -182,7 +184,7 @@ impl Relay {
         let (Waiting::Endpoint(since) | Waiting::Client(since)) =
             self.waiting.get_or_insert_with(|| Waiting::Endpoint(Instant::now()));
         loop {
-            ready!(link.alarm.poll_until(cx, *since + limit));
+            ready!(link.timer.poll_until(cx, *since + limit));
             // A server may send its headers early, and then take the whole upload in silence.
             match self.upload.as_ref().map(|upload| upload.get().1).filter(|moved| moved > since) {
                 Some(moved) => *since = moved,
@@ -193,19 +195,19 @@ impl Relay {
 
     fn complete(&mut self) {
         if let Some(verdict) = self.verdict.take() {
-            self.ticket.report(&verdict);
+            self.permit.report(&verdict);
         }
         if let Some(link) = self.link.take()
             && self.upload.as_ref().is_none_or(|upload| upload.get().0 == Stage::Done)
         {
-            self.ticket.worker.pools.give_back(&self.ticket.endpoint, link);
+            self.permit.worker.pools.give_back(&self.permit.endpoint, link);
         }
     }
 
     fn break_off(&mut self, observation: &Observation) {
         self.link = None;
         if self.verdict.take().is_some() {
-            self.ticket.report(observation);
+            self.permit.report(observation);
         }
     }
 }

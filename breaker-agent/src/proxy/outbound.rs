@@ -14,11 +14,13 @@ use super::{
     headers,
     upload::{Progress, Stage, Upload},
 };
-use crate::transport::{Connector, Failure, Sender};
+use crate::net::{Connector, Failure, Sender};
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+/// A sidecar may call its node's agent, and that a central one. This many is a loop.
+const MAX_HOPS: usize = 5;
 
 pub struct Outbound {
     method: Method,
@@ -80,6 +82,16 @@ impl Outbound {
                 headers::join(headers.get_all(header::COOKIE).iter(), "; "),
             );
         }
+        if headers::items(&headers, header::VIA)
+            .filter(|hop| hop.ends_with(" breaker-agent"))
+            .count()
+            >= MAX_HOPS
+        {
+            return Err(Failure::Client(
+                StatusCode::LOOP_DETECTED,
+                "the request keeps coming back to breaker-agent; an endpoint leads to a proxy port",
+            ));
+        }
         let via = HeaderValue::from_static(match parts.version {
             Version::HTTP_10 => "1.0 breaker-agent",
             Version::HTTP_2 => "2 breaker-agent",
@@ -125,11 +137,12 @@ impl Outbound {
         connector.authorize(&mut request);
         let Some(progress) = &self.progress else { return Ok(request) };
         progress.enter(Stage::AwaitingEndpoint);
-        if let Sender::Http2(_) = sender {
+        let Sender::Http1(_, meter) = sender else {
             // hyper shows no interim response of HTTP/2, whose flow control does the same job.
             request.headers_mut().remove(header::EXPECT);
             return Ok(request);
-        }
+        };
+        request.body_mut().meter = Some(meter.clone());
         if request.body().size_hint().exact().is_none() {
             request
                 .headers_mut()
@@ -144,6 +157,7 @@ impl Outbound {
     /// For a request that never left.
     pub fn take_back(&mut self, request: Request<Upload>) {
         self.body = Some(request.into_body());
+        self.body.iter_mut().for_each(|body| body.meter = None);
     }
 }
 

@@ -1,20 +1,16 @@
 //! One worker's idle connections to endpoints.
 
-use std::{
-    cell::RefCell,
-    net::SocketAddr,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{cell::RefCell, net::SocketAddr, sync::Arc, time::Duration};
 
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
 
 use super::upload::Upload;
 use crate::{
-    alarm::Alarm,
-    engine::{Endpoint, Engine, Resolution},
-    transport::{self, Failure, Purpose, Sender},
+    event::Events,
+    net::{Failure, Purpose, Sender},
+    routes::Endpoint,
+    timer::PeerTimer,
 };
 
 /// Below the 60 s of most servers and load balancers, so that we are the side that closes.
@@ -25,36 +21,38 @@ const MAX_IDLE: usize = 256;
 pub struct Link {
     pub sender: Sender<Upload>,
     pub address: SocketAddr,
-    pub alarm: Alarm,
+    pub timer: PeerTimer,
     /// When it was last handed out.
     used: Instant,
-    /// The endpoint's count of resolutions when `address` was last known to be among them.
-    resolutions: u32,
+    /// The version of the endpoint's addresses when `address` was last known to be among them.
+    version: u32,
 }
 
 impl Link {
     pub async fn open(
-        engine: Arc<Engine>,
+        events: Events,
         endpoint: Arc<Endpoint>,
         purpose: Purpose,
     ) -> Result<Self, Failure> {
-        let resolutions = endpoint.live.resolutions.load(Relaxed);
-        let (stream, address) = transport::dial(&engine, &endpoint).await?;
-        let sender = transport::handshake(stream, &endpoint, purpose).await?;
-        Ok(Self { sender, address, alarm: Alarm::default(), used: Instant::now(), resolutions })
+        let version = endpoint.connector.addresses_version();
+        let (stream, address) = endpoint.dial().await?;
+        events.report_reached(&endpoint, address);
+        let sender =
+            endpoint.connector.handshake(stream, purpose, endpoint.policy.connect_timeout).await?;
+        Ok(Self { sender, address, timer: PeerTimer::default(), used: Instant::now(), version })
     }
 
     /// Traffic follows a name, so a connection to an address that it has left is not used again.
     fn is_current(&mut self, endpoint: &Endpoint) -> bool {
-        let resolutions = endpoint.live.resolutions.load(Relaxed);
-        std::mem::replace(&mut self.resolutions, resolutions) == resolutions
-            || matches!(&*endpoint.live.resolution.borrow(), Resolution::Found(addresses) if addresses.contains(&self.address))
+        let version = endpoint.connector.addresses_version();
+        std::mem::replace(&mut self.version, version) == version
+            || endpoint.connector.addresses().contains(&self.address)
     }
 
     /// Another use of an HTTP/2 connection.
     fn share(&self) -> Option<Self> {
         let Sender::Http2(sender) = &self.sender else { return None };
-        Some(Self { sender: Sender::Http2(sender.clone()), alarm: Alarm::default(), ..*self })
+        Some(Self { sender: Sender::Http2(sender.clone()), timer: PeerTimer::default(), ..*self })
     }
 }
 
@@ -86,7 +84,7 @@ impl Pools {
 
     /// Takes back an HTTP/1 connection whose exchange is complete.
     pub fn give_back(&self, endpoint: &Endpoint, link: Link) {
-        if matches!(link.sender, Sender::Http1(_)) && !link.sender.is_closed() {
+        if matches!(link.sender, Sender::Http1(..)) && !link.sender.is_closed() {
             let mut pools = self.0.borrow_mut();
             let pool = pools.entry(endpoint.connector.id).or_default();
             if pool.len() < MAX_IDLE {

@@ -10,9 +10,9 @@ use hyper::{
 
 use super::download::Payload;
 use crate::{
-    clock,
-    engine::{Endpoint, Routing, Upstream},
-    transport::Failure,
+    clock, english,
+    net::Failure,
+    routes::{Endpoint, Route, Upstream},
 };
 
 const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
@@ -29,17 +29,18 @@ pub const TOO_MANY_CONNECTIONS: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\n\
     breaker-agent is at limits.max_connections.\r\n";
 
 /// No endpoint is usable. `spare` is a map whose memory can be used again.
-pub fn reject(upstream: &Upstream, routing: &Routing, spare: HeaderMap) -> Response<Payload> {
-    upstream.stops.proxy.stopped.fetch_add(1, Relaxed);
-    let blocked = routing.rotation.blocked.as_ref();
-    let text = routing.rejection.get_or_init(|| match blocked {
+pub fn reject(upstream: &Upstream, route: &Route, spare: HeaderMap) -> Response<Payload> {
+    upstream.counters.stops.proxy.stopped.fetch_add(1, Relaxed);
+    let blocked = route.rotation.blocked.as_ref();
+    let text = route.rejection.get_or_init(|| match blocked {
         Some(blocked) => format!(
             "circuit open for {}: {}\n",
-            routing.endpoints[blocked.index].target, blocked.reason
+            blocked.endpoint.target,
+            english::cause(&blocked.cause)
         )
         .into(),
         None => {
-            format!("circuit half-open for {}: a trial is under way\n", routing.config.name).into()
+            format!("circuit half-open for {}: a trial is under way\n", route.config.name).into()
         }
     });
     let mut response = plain(StatusCode::SERVICE_UNAVAILABLE, UNAVAILABLE, text.clone(), spare);
@@ -49,9 +50,9 @@ pub fn reject(upstream: &Upstream, routing: &Routing, spare: HeaderMap) -> Respo
     response
 }
 
-pub fn shed(upstream: &Upstream, routing: &Routing) -> Response<Payload> {
-    upstream.shed.fetch_add(1, Relaxed);
-    let text = format!("upstream {} is at its max_in_flight\n", routing.config.name);
+pub fn shed(upstream: &Upstream, route: &Route) -> Response<Payload> {
+    upstream.counters.shed.fetch_add(1, Relaxed);
+    let text = format!("upstream {} is at its max_in_flight\n", route.config.name);
     let mut response =
         plain(StatusCode::SERVICE_UNAVAILABLE, LIMIT_REACHED, text.into(), HeaderMap::new());
     response.headers_mut().insert(RETRY_AFTER, 1.into());

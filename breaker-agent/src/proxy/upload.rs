@@ -16,6 +16,8 @@ use hyper::{
 };
 use tokio::{sync::Notify, time::Instant};
 
+use crate::net::Meter;
+
 /// How long to wait for `100 Continue` from a server that may not know it, as curl does.
 const CONTINUE_WAIT: Duration = Duration::from_secs(1);
 /// If the client has kept the endpoint waiting this long, what the endpoint does next is not its fault.
@@ -55,12 +57,14 @@ pub struct Upload {
     body: Option<(Incoming, Rc<Progress>)>,
     /// Reading the body is what tells the client to continue.
     go_ahead: Option<LocalBoxFuture<'static, ()>>,
+    /// The meter of the HTTP/1 connection that it is sent on.
+    pub meter: Option<Arc<Meter>>,
 }
 
 impl Upload {
     pub fn new(body: Incoming) -> Self {
         let progress = || Rc::new(Progress(Cell::new((Stage::AwaitingEndpoint, Instant::now()))));
-        Self { body: (!body.is_end_stream()).then(|| (body, progress())), go_ahead: None }
+        Self { body: (!body.is_end_stream()).then(|| (body, progress())), ..Self::default() }
     }
 
     /// `None` if there is no body.
@@ -93,6 +97,9 @@ impl Body for Upload {
         if let Some(go_ahead) = &mut self.go_ahead {
             ready!(go_ahead.as_mut().poll(cx));
             self.go_ahead = None;
+        }
+        if self.meter.as_ref().is_some_and(|meter| meter.is_blocked()) {
+            return Poll::Pending;
         }
         let Some((body, progress)) = &mut self.body else { return Poll::Ready(None) };
         let poll = Pin::new(&mut *body).poll_frame(cx);

@@ -1,31 +1,22 @@
 //! Ends client connections that are idle, slow to send their headers, or not reading.
 //!
 //! hyper's own header timeout sets a new timer for each request, and cannot tell an idle connection
-//! from a slow one. So the socket counts its reads and writes, and one [`Alarm`] does the rest.
+//! from a slow one. So the socket counts its reads and writes, and one [`PeerTimer`] does the rest.
 
 use std::{
-    cell::{Cell, RefCell},
-    io::{self, IoSlice},
-    pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
+    cell::Cell,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
-    time::Instant,
-};
+use tokio::time::Instant;
 
-use crate::{alarm::Alarm, config::Limits};
+use crate::{config::Limits, net::Meter, timer::PeerTimer};
 
 /// What a connection is doing.
 #[derive(Default)]
 pub struct Activity {
-    traffic: Arc<Traffic>,
+    pub meter: Arc<Meter>,
     running: Cell<u32>,
     /// Responses that have given hyper a frame, and have not been asked for the next.
     backed_up: Cell<u32>,
@@ -34,16 +25,10 @@ pub struct Activity {
     http2: Cell<bool>,
 }
 
-/// Atomic only because hyper wants an upgradable socket to be `Send`.
-#[derive(Default)]
-struct Traffic {
-    reads: AtomicU32,
-    writes: AtomicU32,
-}
-
 impl Activity {
-    pub fn observe(&self, stream: TcpStream) -> Observed {
-        Observed { stream, traffic: self.traffic.clone() }
+    /// Whether an HTTP/1 client has yet to take what it was sent. HTTP/2 has flow control for that.
+    pub fn is_blocked(&self) -> bool {
+        !self.http2.get() && self.meter.is_blocked()
     }
 
     pub fn begin_request(&self, http2: bool) {
@@ -53,7 +38,7 @@ impl Activity {
 
     pub fn end_request(&self) {
         self.running.set(self.running.get() - 1);
-        self.reads_when_done.set(Some(self.traffic.reads.load(Relaxed)));
+        self.reads_when_done.set(Some(self.meter.reads()));
     }
 
     pub fn set_backed_up(&self, flag: &mut bool, backed_up: bool) {
@@ -64,7 +49,7 @@ impl Activity {
     }
 
     fn phase(&self) -> Phase {
-        let (reads, writes) = (self.traffic.reads.load(Relaxed), self.traffic.writes.load(Relaxed));
+        let (reads, writes) = (self.meter.reads(), self.meter.writes());
         match self.reads_when_done.get() {
             _ if self.backed_up.get() > 0 => Phase::Sending { writes },
             _ if self.running.get() > 0 => Phase::Busy,
@@ -93,7 +78,7 @@ pub struct Watchdog {
     limits: Limits,
     phase: Phase,
     since: Instant,
-    alarm: Alarm,
+    timer: PeerTimer,
 }
 
 impl Watchdog {
@@ -102,7 +87,7 @@ impl Watchdog {
             limits,
             phase: Phase::Headers { done: None },
             since: Instant::now(),
-            alarm: Alarm::default(),
+            timer: PeerTimer::default(),
         }
     }
 
@@ -120,83 +105,11 @@ impl Watchdog {
                 // HTTP/2 streams run in tasks of their own, and can back up without waking this one.
                 Phase::Busy => (self.limits.stall_timeout, None),
             };
-            ready!(self.alarm.poll_until(cx, self.since + limit));
+            ready!(self.timer.poll_until(cx, self.since + limit));
             self.since = Instant::now();
             if let Some(expiry) = expiry {
                 return Poll::Ready(expiry);
             }
         }
-    }
-}
-
-const SMALL_WRITE: usize = 4096;
-
-thread_local! {
-    static JOINED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
-}
-
-/// A socket that counts the reads and writes that got somewhere.
-pub struct Observed {
-    stream: TcpStream,
-    traffic: Arc<Traffic>,
-}
-
-fn count<T>(counter: &AtomicU32, poll: Poll<T>) -> Poll<T> {
-    if poll.is_ready() {
-        counter.store(counter.load(Relaxed).wrapping_add(1), Relaxed);
-    }
-    poll
-}
-
-impl AsyncRead for Observed {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let poll = Pin::new(&mut self.stream).poll_read(cx, buffer);
-        count(&self.traffic.reads, poll)
-    }
-}
-
-impl AsyncWrite for Observed {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        let poll = Pin::new(&mut self.stream).poll_write(cx, bytes);
-        count(&self.traffic.writes, poll)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        // `writev` goes through the file layer, which costs more than `send` and a small copy.
-        let stream = Pin::new(&mut self.stream);
-        let poll = if slices.iter().map(|slice| slice.len()).sum::<usize>() <= SMALL_WRITE {
-            JOINED.with_borrow_mut(|joined| {
-                joined.clear();
-                slices.iter().for_each(|slice| joined.extend_from_slice(slice));
-                stream.poll_write(cx, joined)
-            })
-        } else {
-            stream.poll_write_vectored(cx, slices)
-        };
-        count(&self.traffic.writes, poll)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

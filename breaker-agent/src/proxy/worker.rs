@@ -1,41 +1,27 @@
-//! One proxy thread.
+//! One proxy thread. It is handed accepted connections, and serves each in a task.
 
 use std::{
     cell::RefCell,
+    collections::HashMap,
     io,
-    net::{IpAddr, SocketAddr, TcpStream},
-    rc::{Rc, Weak},
-    sync::Arc,
+    net::{SocketAddr, TcpStream},
+    rc::Rc,
     time::Duration,
 };
 
-use rustc_hash::FxHashMap;
 use tokio::{sync::mpsc, task::spawn_local};
 
-use super::{Port, client::Client, pool::Pools};
-use crate::{config::Limits, engine::Engine, task};
+use super::{
+    client::{Accepted, Client, Worker},
+    connection,
+    pool::Pools,
+};
+use crate::{event::Events, task};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Counts open connections by its clones.
-#[derive(Clone, Default)]
-pub struct Seat(Arc<()>);
-
-impl Seat {
-    /// The clones besides this one.
-    pub fn taken(&self) -> usize {
-        Arc::strong_count(&self.0) - 1
-    }
-}
-
 pub enum Order {
-    Serve {
-        stream: TcpStream,
-        peer: IpAddr,
-        port: Arc<Port>,
-        limits: Limits,
-        seat: Seat,
-    },
+    Serve(TcpStream, Accepted),
     /// End this port's connections once their requests are done.
     Close(SocketAddr),
 }
@@ -43,25 +29,11 @@ pub enum Order {
 /// The thread ends when this is dropped.
 pub struct WorkerHandle(mpsc::UnboundedSender<Order>);
 
-pub struct Worker {
-    pub engine: Arc<Engine>,
-    pub pools: Pools,
-    pub clients: RefCell<FxHashMap<u64, Weak<Client>>>,
-}
-
 impl WorkerHandle {
-    pub fn spawn(engine: Arc<Engine>) -> io::Result<Self> {
-        // Seats bound what is in it.
+    pub fn spawn(events: Events) -> io::Result<Self> {
+        // `limits.max_connections` bounds what is in it.
         let (sender, orders) = mpsc::unbounded_channel();
-        let (started, has_started) = std::sync::mpsc::channel();
-        std::thread::Builder::new().name("proxy".into()).spawn(move || match task::runtime() {
-            Ok(runtime) => {
-                _ = started.send(Ok(()));
-                runtime.block_on(work(engine, orders));
-            }
-            Err(error) => _ = started.send(Err(error)),
-        })?;
-        has_started.recv().map_err(io::Error::other)??;
+        task::spawn_thread("proxy", move || Ok(work(events, orders)))?;
         Ok(Self(sender))
     }
 
@@ -71,8 +43,8 @@ impl WorkerHandle {
     }
 }
 
-async fn work(engine: Arc<Engine>, mut orders: mpsc::UnboundedReceiver<Order>) {
-    let worker = Rc::new(Worker { engine, pools: Pools::default(), clients: RefCell::default() });
+async fn work(events: Events, mut orders: mpsc::UnboundedReceiver<Order>) {
+    let worker = Rc::new(Worker { events, pools: Pools::default() });
     let sweeping = worker.clone();
     spawn_local(async move {
         loop {
@@ -80,22 +52,21 @@ async fn work(engine: Arc<Engine>, mut orders: mpsc::UnboundedReceiver<Order>) {
             sweeping.pools.sweep();
         }
     });
-    let mut last_id = 0;
+    let clients = Rc::new(RefCell::new(HashMap::new()));
     while let Some(order) = orders.recv().await {
         match order {
-            Order::Serve { stream, peer, port, limits, seat } => {
-                last_id += 1;
-                spawn_local(
-                    Client::new(last_id, worker.clone(), peer, port, limits, seat).serve(stream),
-                );
+            Order::Serve(stream, accepted) => {
+                let client = Rc::new(Client::new(worker.clone(), accepted));
+                let (key, clients) = (Rc::as_ptr(&client), clients.clone());
+                clients.borrow_mut().insert(key, client.clone());
+                spawn_local(async move {
+                    connection::serve(client, stream).await;
+                    clients.borrow_mut().remove(&key);
+                });
             }
             Order::Close(address) => {
-                let clients: Vec<_> =
-                    worker.clients.borrow().values().filter_map(Weak::upgrade).collect();
-                clients
-                    .iter()
-                    .filter(|client| client.port.address == address)
-                    .for_each(|client| client.close());
+                let clients = clients.borrow();
+                clients.values().filter(|it| it.port.address == address).for_each(|it| it.close());
             }
         }
     }

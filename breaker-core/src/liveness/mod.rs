@@ -3,10 +3,10 @@
 mod leaky;
 mod rate;
 
-use crate::{Liveness, Policy, Time};
+use crate::{Cause, Fault, Liveness, Policy, Time};
 
 /// What a rule remembers of the time since the circuit closed.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Memory {
     Naive { streak: u32 },
     Leaky(leaky::Bucket),
@@ -32,20 +32,17 @@ impl Memory {
         }
     }
 
-    /// Gives the reason if this failure opens the circuit.
-    pub fn on_failure(&mut self, policy: &Policy, now: Time) -> Option<String> {
+    /// Gives the cause if this failure opens the circuit.
+    pub fn on_failure(&mut self, last: Fault, policy: &Policy, now: Time) -> Option<Cause> {
         match self {
             Self::Naive { streak } => {
                 *streak += 1;
-                (*streak >= policy.failure_threshold).then(|| in_a_row(*streak, "failure"))
+                (*streak >= policy.failure_threshold)
+                    .then_some(Cause::Streak { failures: *streak, last })
             }
-            Self::Leaky(bucket) => bucket.on_failure(&policy.leaky, now),
-            Self::Rate(window) => window.on_failure(&policy.rate, now),
+            Self::Leaky(bucket) => bucket.on_failure(last, &policy.leaky, now),
+            Self::Rate(window) => window.on_failure(last, &policy.rate, now),
             Self::Ignore => None,
         }
     }
-}
-
-pub fn in_a_row(count: u32, what: &str) -> String {
-    if count == 1 { format!("1 {what}") } else { format!("{count} {what}s in a row") }
 }

@@ -5,14 +5,14 @@
 
 use std::collections::VecDeque;
 
-use crate::{Rate, Time};
+use crate::{Cause, Fault, Rate, Time};
 
 const SLICES: u32 = 10;
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Window(VecDeque<Slice>);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Slice {
     start: Time,
     successes: u64,
@@ -31,12 +31,12 @@ impl Window {
         }
     }
 
-    pub fn on_failure(&mut self, settings: &Rate, now: Time) -> Option<String> {
+    pub fn on_failure(&mut self, last: Fault, settings: &Rate, now: Time) -> Option<Cause> {
         self.add(0, 1, settings, now);
         let failures: u64 = self.0.iter().map(|slice| slice.failures).sum();
         let calls = failures + self.0.iter().map(|slice| slice.successes).sum::<u64>();
         let tripped = calls >= settings.min_calls.into()
             && failures as f64 * 100.0 >= settings.failure_percent * calls as f64;
-        tripped.then(|| format!("{failures} of {calls} calls failed within {:?}", settings.window))
+        tripped.then_some(Cause::FailureRate { failures, calls, window: settings.window, last })
     }
 }

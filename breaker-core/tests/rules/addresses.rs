@@ -1,19 +1,10 @@
 //! Address circuits, and the rules between them and their endpoints.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 
 use breaker_core::{State::*, *};
 
 use crate::rig::*;
-
-const X: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1)), 443);
-const Y: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(10, 0, 0, 2)), 443);
-
-fn listed(policy: Policy, addresses: &[SocketAddr]) -> Rig {
-    let mut rig = Rig::single(policy);
-    rig.resolve(A, addresses);
-    rig
-}
 
 fn discovering() -> Rig {
     Rig::new(Layout { discover: true, ..layout(&[policy()]) })
@@ -21,17 +12,17 @@ fn discovering() -> Rig {
 
 #[test]
 fn an_endpoint_is_as_healthy_as_its_healthiest_address() {
-    let mut rig = listed(policy(), &[X, Y]);
-    rig.handshakes(3, X, None, Ending::Reset);
-    assert_eq!((rig.is_shut(X, None), rig.is_shut(Y, None), rig.state()), (true, false, Closed));
-    rig.handshakes(3, Y, None, Ending::Reset);
-    assert_eq!((rig.state(), rig.admit()), (Open, None));
-    rig.with(|breaker, now| breaker.on_reached(Y, now));
-    assert_eq!((rig.is_shut(X, None), rig.state()), (true, Closed));
+    let mut rig = Rig::listed(policy(), &[X, Y]);
+    rig.handshakes(3, X, SHARED, Ending::Reset);
     assert_eq!(
-        &*rig.transitions.last().unwrap().to.reason,
-        "address 10.0.0.2:443: the agent reached it"
+        (rig.refuses(X, SHARED), rig.refuses(Y, SHARED), rig.state()),
+        (true, false, Closed)
     );
+    rig.handshakes(3, Y, SHARED, Ending::Reset);
+    assert_eq!((rig.state(), rig.admit()), (Open, None));
+    rig.send(Event::Reached(Y));
+    assert_eq!((rig.refuses(X, SHARED), rig.state()), (true, Closed));
+    assert_eq!(rig.last_cause(), &Cause::Address(Y, Cause::AgentReached.into()));
 }
 
 #[test]
@@ -39,13 +30,13 @@ fn an_address_is_refused_while_all_its_endpoints_are_open_and_not_during_their_t
     let mut rig = Rig::new(layout(&[policy(), policy()]));
     [A, B].into_iter().for_each(|id| rig.resolve(id, &[X]));
     rig.requests(5, &status(500));
-    assert_eq!((rig.state(), rig.is_shut(X, None)), (Open, false));
+    assert_eq!((rig.state(), rig.refuses(X, SHARED)), (Open, false));
     rig.requests(1, &status(500));
-    assert!(rig.is_shut(X, None));
+    assert!(rig.refuses(X, SHARED));
     rig.wait(2.0);
     assert!(
         (0..2).all(|_| rig
-            .connect(X, None)
+            .connect(X, SHARED)
             .is_some_and(|handshake| handshake.shared.trial.is_none()))
     );
 }
@@ -59,11 +50,11 @@ fn refuse_says_what_an_open_endpoint_does_to_its_address() {
         (Refuse::Unreachable, [false; 2]),
         (Refuse::Never, [false; 2]),
     ] {
-        let mut rig = listed(Policy { refuse, ..policy() }, &[X, public]);
+        let mut rig = Rig::listed(Policy { refuse, ..policy() }, &[X, public]);
         rig.requests(3, &status(500));
-        assert_eq!([X, public].map(|address| rig.is_shut(address, None)), shut, "{refuse:?}");
-        rig.handshakes(if refuse == Refuse::Open { 0 } else { 3 }, public, None, Ending::Reset);
-        assert_eq!(rig.is_shut(public, None), refuse != Refuse::Never);
+        assert_eq!([X, public].map(|address| rig.refuses(address, SHARED)), shut, "{refuse:?}");
+        rig.handshakes(if refuse == Refuse::Open { 0 } else { 3 }, public, SHARED, Ending::Reset);
+        assert_eq!(rig.refuses(public, SHARED), refuse != Refuse::Never);
     }
 }
 
@@ -74,16 +65,16 @@ fn a_shared_address_takes_the_most_lenient_policy() {
         Policy { failure_threshold: 9, reset_timeout: secs(60.0), ..policy() },
     ]));
     [A, B].into_iter().for_each(|id| rig.resolve(id, &[X]));
-    rig.handshakes(9, X, None, Ending::Reset);
+    rig.handshakes(9, X, SHARED, Ending::Reset);
     assert_eq!((rig.state(), rig.wait_left()), (Open, 2.0));
 }
 
 #[test]
 fn an_abandoned_handshake_counts_only_after_half_a_second() {
-    for (patience, state) in [(0.49, Closed), (0.5, Open)] {
-        let mut rig = listed(Policy { failure_threshold: 1, ..policy() }, &[X]);
-        let handshake = rig.connect(X, None).unwrap();
-        rig.wait(patience);
+    for (waited, state) in [(0.49, Closed), (0.5, Open)] {
+        let mut rig = Rig::listed(Policy { failure_threshold: 1, ..policy() }, &[X]);
+        let handshake = rig.connect(X, SHARED).unwrap();
+        rig.wait(waited);
         rig.end(handshake, Ending::Abandoned);
         assert_eq!(rig.state(), state);
     }
@@ -91,9 +82,9 @@ fn an_abandoned_handshake_counts_only_after_half_a_second() {
 
 #[test]
 fn a_pending_handshake_fails_once_per_connect_timeout_and_not_again_when_it_ends() {
-    let mut rig = listed(policy(), &[X]);
+    let mut rig = Rig::listed(policy(), &[X]);
     for (waits, state) in [(4.5, Closed), (2.1, Open)] {
-        let handshake = rig.connect(X, None).unwrap();
+        let handshake = rig.connect(X, SHARED).unwrap();
         rig.wait(1.0);
         rig.pending(handshake);
         rig.wait(waits - 1.0);
@@ -105,28 +96,28 @@ fn a_pending_handshake_fails_once_per_connect_timeout_and_not_again_when_it_ends
 #[test]
 fn a_pending_handshake_is_excused_by_a_later_success_or_by_lost_reports() {
     for lost in [false, true] {
-        let mut rig = listed(policy(), &[X]);
-        let handshake = rig.connect(X, None).unwrap();
+        let mut rig = Rig::listed(policy(), &[X]);
+        let handshake = rig.connect(X, SHARED).unwrap();
         rig.pending(handshake);
         if lost {
-            rig.breaker.on_handshakes_lost()
+            rig.send(Event::HandshakesLost)
         } else {
-            rig.handshakes(1, X, None, Ending::Established)
+            rig.handshakes(1, X, SHARED, Ending::Established)
         }
         rig.wait(3600.0);
-        assert_eq!((rig.transitions.len(), rig.breaker.deadline()), (0, None));
+        assert_eq!((rig.transitions.len(), rig.model.deadline()), (0, None));
     }
 }
 
 #[test]
 fn a_void_trial_frees_the_kernels_slot() {
-    let mut rig = listed(policy(), &[X]);
-    rig.handshakes(3, X, None, Ending::Reset);
+    let mut rig = Rig::listed(policy(), &[X]);
+    rig.handshakes(3, X, SHARED, Ending::Reset);
     rig.wait(2.0);
-    let trial = rig.connect(X, None).unwrap();
-    assert!(rig.connect(X, None).is_none());
+    let trial = rig.connect(X, SHARED).unwrap();
+    assert!(rig.connect(X, SHARED).is_none());
     rig.end(trial, Ending::Abandoned);
-    rig.handshakes(1, X, None, Ending::Established);
+    rig.handshakes(1, X, SHARED, Ending::Established);
     assert_eq!(rig.state(), Closed);
 }
 
@@ -134,21 +125,21 @@ fn a_void_trial_frees_the_kernels_slot() {
 fn an_address_that_its_name_leaves_is_released() {
     let mut rig = discovering();
     rig.resolve(A, &[X]);
-    rig.handshakes(3, X, None, Ending::Reset);
+    rig.handshakes(3, X, SHARED, Ending::Reset);
     rig.resolve(A, &[Y]);
-    assert_eq!((rig.gates.keys().collect::<Vec<_>>(), rig.state()), (vec![&(Y, None)], Closed));
-    assert_eq!(&*rig.transitions.last().unwrap().to.reason, "it resolves to other addresses");
+    assert_eq!((rig.rules.keys().collect::<Vec<_>>(), rig.state()), (vec![&(Y, SHARED)], Closed));
+    assert_eq!(rig.last_cause(), &Cause::NameMoved);
 }
 
 #[test]
 fn a_discovered_address_counts_only_timeouts_and_a_reset_passes_its_trial() {
     let mut rig = discovering();
-    rig.handshakes(10, X, None, Ending::Reset);
-    assert!(rig.gates.is_empty());
-    rig.handshakes(3, X, None, Ending::TimedOut);
-    assert!(rig.is_shut(X, None));
+    rig.handshakes(10, X, SHARED, Ending::Reset);
+    assert!(rig.rules.is_empty());
+    rig.handshakes(3, X, SHARED, Ending::TimedOut);
+    assert!(rig.refuses(X, SHARED));
     rig.wait(2.0);
-    rig.handshakes(10, X, None, Ending::Reset);
+    rig.handshakes(10, X, SHARED, Ending::Reset);
     assert_eq!(rig.transitions.last().unwrap().to.state, Closed);
 }
 
@@ -156,13 +147,18 @@ fn a_discovered_address_counts_only_timeouts_and_a_reset_passes_its_trial() {
 fn discovered_addresses_are_forgotten_when_idle_and_the_closed_are_evicted_first() {
     let mut rig = discovering();
     rig.resolve(A, &[Y]);
-    rig.handshakes(3, X, None, Ending::TimedOut);
+    rig.handshakes(3, X, SHARED, Ending::TimedOut);
     for index in 0..2 * MAX_DISCOVERED as u32 {
-        rig.handshakes(1, (Ipv4Addr::from(0x0a01_0000 + index), 80).into(), None, Ending::TimedOut);
+        rig.handshakes(
+            1,
+            (Ipv4Addr::from(0x0a01_0000 + index), 80).into(),
+            SHARED,
+            Ending::TimedOut,
+        );
     }
-    assert_eq!((rig.gates.len(), rig.is_shut(X, None)), (MAX_DISCOVERED + 1, true));
+    assert_eq!((rig.rules.len(), rig.refuses(X, SHARED)), (MAX_DISCOVERED + 1, true));
     rig.wait(603.0);
-    assert_eq!(rig.gates.keys().collect::<Vec<_>>(), [&(Y, None)]);
+    assert_eq!(rig.rules.keys().collect::<Vec<_>>(), [&(Y, SHARED)]);
 }
 
 #[test]
@@ -183,4 +179,26 @@ fn only_addresses_of_the_internet_are_public() {
         .into_iter()
         .any(public)
     );
+}
+
+#[test]
+fn an_address_with_no_route_does_not_vouch_for_its_endpoint() {
+    let mut rig = Rig::listed(policy(), &[X, Y]);
+    rig.handshakes(3, X, SHARED, Ending::TimedOut);
+    rig.send(Event::Routable(Y, false));
+    assert_eq!(rig.state(), Open);
+    rig.send(Event::Routable(Y, true));
+    assert_eq!(rig.state(), Closed);
+}
+
+#[test]
+fn an_endpoint_that_is_forced_closed_stays_so_when_its_name_moves_to_a_tripped_address() {
+    let mut rig = discovering();
+    rig.resolve(A, &[X]);
+    rig.handshakes(3, Y, SHARED, Ending::TimedOut);
+    rig.send(Event::Command(Target::Endpoint(A), Command::ForceClosed(rig.now + secs(60.0))));
+    rig.resolve(A, &[Y]);
+    assert!(rig.deciding(Y, SHARED).is_none());
+    rig.wait(61.0);
+    assert_eq!(rig.state(), Closed);
 }

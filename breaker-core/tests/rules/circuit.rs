@@ -4,6 +4,8 @@ use breaker_core::{State::*, *};
 
 use crate::rig::*;
 
+const HTTP_500: Fault = Fault::Status { code: 500, retry_after: None };
+
 fn tripped(policy: Policy) -> Rig {
     let mut rig = Rig::single(policy);
     rig.requests(3, &status(500));
@@ -24,8 +26,8 @@ fn a_success_resets_the_streak_and_alive_or_void_changes_nothing() {
     }
     rig.requests(1, &status(500));
     assert_eq!(
-        (rig.state(), &*rig.report(A).reason),
-        (Open, "5 failures in a row, last: HTTP 500")
+        (rig.state(), rig.report(A).cause),
+        (Open, Cause::Streak { failures: 5, last: HTTP_500 })
     );
 }
 
@@ -130,20 +132,24 @@ fn the_rate_rule_needs_enough_calls_and_forgets_old_ones() {
     let mut rig = Rig::single(Policy { liveness: Liveness::Rate, rate, ..policy() });
     rig.requests(9, &status(500));
     rig.wait(11.0);
-    rig.with(|breaker, now| breaker.sample_successes(now, |_| 1000, |_, _| Successes::default()));
+    rig.counts.requests = 1000;
+    rig.model.sample_successes(&rig.counts, rig.now);
     rig.wait(11.0);
     rig.requests(6, &OK);
     rig.requests(5, &status(500));
     assert_eq!(rig.state(), Closed);
     rig.requests(1, &status(500));
-    assert_eq!(&*rig.report(A).reason, "6 of 12 calls failed within 10s, last: HTTP 500");
+    assert_eq!(
+        rig.report(A).cause,
+        Cause::FailureRate { failures: 6, calls: 12, window: secs(10.0), last: HTTP_500 }
+    );
 }
 
 #[test]
 fn ignore_never_opens() {
     let mut rig = Rig::single(Policy { liveness: Liveness::Ignore, ..policy() });
     rig.requests(100, &status(500));
-    (0..100).for_each(|_| _ = rig.probe(&failed_probe(500)));
+    (0..100).for_each(|_| rig.probe(&failed_probe(500)));
     assert_eq!(rig.state(), Closed);
 }
 
@@ -163,7 +169,7 @@ fn probes_keep_a_streak_of_their_own() {
 #[test]
 fn it_stays_open_while_its_latest_probe_has_failed() {
     let mut rig = Rig::single(policy());
-    (0..3).for_each(|_| _ = rig.probe(&failed_probe(500)));
+    (0..3).for_each(|_| rig.probe(&failed_probe(500)));
     rig.wait(5.0);
     assert_eq!(
         (rig.state(), rig.rotation.blocked.as_ref().unwrap().retry_after(rig.now)),
@@ -172,14 +178,15 @@ fn it_stays_open_while_its_latest_probe_has_failed() {
 
     let mut unprobed = layout(&[policy()]);
     unprobed.upstreams[0].endpoints[0].probed = false;
-    rig.with(|breaker, now| breaker.configure(unprobed, now));
+    rig.configure(unprobed);
     assert_eq!(rig.state(), HalfOpen, "a probe that is gone holds nothing");
 }
 
 #[test]
 fn a_probe_that_has_only_ever_got_4xx_opens_nothing() {
     let mut rig = Rig::single(policy());
-    assert!((0..10).all(|_| rig.probe(&failed_probe(401))));
+    assert!(failed_probe(401).looks_mistaken(false));
+    (0..10).for_each(|_| rig.probe(&failed_probe(401)));
     assert_eq!(rig.state(), Closed);
 }
 
@@ -201,10 +208,7 @@ fn probes_close_what_network_errors_opened_and_not_what_statuses_did() {
 #[test]
 fn a_forced_state_ends_in_closed() {
     let mut rig = Rig::single(policy());
-    rig.with(|breaker, now| {
-        breaker.on_command(Target::Endpoint(A), Command::ForceOpen(now + secs(60.0)), now)
-    })
-    .unwrap();
+    rig.send(Event::Command(Target::Endpoint(A), Command::ForceOpen(rig.now + secs(60.0))));
     rig.probe(&Probe::Passed);
     rig.wait(59.0);
     assert!(rig.admit().is_none());

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod circuit;
+mod evidence;
 mod pods;
 mod pools;
 mod properties;

@@ -14,15 +14,15 @@ fn pool(policy: Policy, min_pool_size: usize) -> Rig {
 
 fn trip(rig: &mut Rig, id: EndpointId) {
     for _ in 0..3 {
-        let stamp = rig.with(|breaker, now| breaker.admit(id, now)).unwrap();
-        rig.finish((id, stamp), &status(500));
+        let admitted = rig.admit_to(id).unwrap();
+        rig.finish(admitted, &status(500));
     }
 }
 
 fn turns(rig: &Rig) -> Vec<EndpointId> {
     (0..4)
         .filter_map(|turn| rig.rotation.order(turn).next())
-        .map(|member| EndpointId(member.index as u32))
+        .map(|member| member.endpoint)
         .collect()
 }
 
@@ -34,16 +34,16 @@ fn the_fallback_joins_while_too_few_are_closed() {
     assert_eq!(turns(&rig), [A, C, A, C]);
     rig.wait(2.0);
     assert_eq!(turns(&rig), [A, B, C, A]);
-    let trial = rig.with(|breaker, now| breaker.admit(B, now)).unwrap();
+    let trial = rig.admit_to(B).unwrap();
     assert_eq!(turns(&rig), [A, C, A, C]);
-    rig.finish((B, trial), &OK);
+    rig.finish(trial, &OK);
     assert_eq!(turns(&rig), [A, B, A, B]);
 }
 
 #[test]
 fn a_request_tries_the_rest_of_the_pool_before_the_fallback() {
     let rig = pool(policy(), 1);
-    assert_eq!(rig.rotation.order(1).map(|member| member.index).collect::<Vec<_>>(), [1, 0, 2]);
+    assert_eq!(rig.rotation.order(1).map(|member| member.endpoint).collect::<Vec<_>>(), [B, A, C]);
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn with_all_open_retry_after_is_the_soonest_trial_rounded_up() {
     rig.wait(2.5);
     [A, C].into_iter().for_each(|id| trip(&mut rig, id));
     let blocked = rig.rotation.blocked.clone().unwrap();
-    assert_eq!((turns(&rig), blocked.index, blocked.retry_after(rig.now)), (vec![], 1, 8));
+    assert_eq!((turns(&rig), blocked.endpoint, blocked.retry_after(rig.now)), (vec![], B, 8));
     assert_eq!(blocked.retry_after(rig.now + secs(60.0)), 1);
 }
 

@@ -1,8 +1,8 @@
-//! A [`Breaker`], with a clock that jumps and stand-ins for the proxy and the kernel.
+//! A [`Model`], with a clock that jumps and stand-ins for the proxy and the kernel.
 
 use std::{
-    collections::{BTreeMap, HashMap},
-    net::SocketAddr,
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
@@ -12,6 +12,9 @@ use breaker_core::*;
 pub const A: EndpointId = EndpointId(0);
 pub const B: EndpointId = EndpointId(1);
 pub const C: EndpointId = EndpointId(2);
+pub const SHARED: Scope = Scope::Shared;
+pub const X: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1)), 443);
+pub const Y: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 0, 0, 2)), 443);
 pub const OK: Observation = Observation::Success;
 
 pub fn secs(seconds: f64) -> Duration {
@@ -20,6 +23,10 @@ pub fn secs(seconds: f64) -> Duration {
 
 pub fn status(code: u16) -> Observation {
     Observation::Fault(Fault::Status { code, retry_after: None })
+}
+
+pub fn pod(id: u64) -> Scope {
+    Scope::Pod(PodId(id))
 }
 
 pub fn at(text: &str) -> SocketAddr {
@@ -44,6 +51,7 @@ pub fn layout(policies: &[Policy]) -> Layout {
         fallback: false,
         probed: true,
         policy: Arc::new(policy.clone()),
+        addresses: Vec::new(),
     };
     let endpoints = policies.iter().zip(0..).map(spec).collect();
     Layout {
@@ -53,36 +61,60 @@ pub fn layout(policies: &[Policy]) -> Layout {
     }
 }
 
-type Scope = (SocketAddr, Option<PodId>);
+type Key = (SocketAddr, Scope);
+
+/// What the hooks and the proxy have counted.
+#[derive(Default)]
+pub struct Counts {
+    pub requests: u64,
+    handshakes: HashMap<Key, Successes>,
+}
+
+impl SuccessCounts for Counts {
+    fn of_requests(&self, _: EndpointId) -> u64 {
+        self.requests
+    }
+
+    fn of_handshakes(&self, address: SocketAddr, scope: Scope) -> Successes {
+        let get = |scope| self.handshakes.get(&(address, scope)).copied().unwrap_or_default();
+        Successes { latest_shared: get(SHARED).latest, ..get(scope) }
+    }
+}
 
 pub struct Rig {
-    pub breaker: Breaker,
+    pub model: Model,
     pub now: Time,
-    pub gates: BTreeMap<Scope, Gate>,
+    pub counts: Counts,
+    pub rules: BTreeMap<Key, Rule>,
+    pub rechecks: BTreeSet<SocketAddr>,
     pub rotation: Rotation,
     pub transitions: Vec<Transition>,
-    successes: HashMap<Scope, Successes>,
-    slots: HashMap<Scope, Time>,
+    /// When each trial slot was last claimed.
+    slots: HashMap<Key, Time>,
+    claims: HashMap<EndpointId, Time>,
     turn: usize,
     last_id: u64,
 }
 
 impl Rig {
     pub fn new(layout: Layout) -> Self {
-        let (gates, rotation, transitions, successes, slots) = Default::default();
-        let now = Time(1_000_000_000);
+        let (counts, rules, rechecks, rotation, transitions, slots, claims, turn, last_id) =
+            Default::default();
+        let (model, now) = (Model::new(1), Time(1_000_000_000));
         let mut rig = Self {
-            breaker: Breaker::new(1),
+            model,
             now,
-            gates,
+            counts,
+            rules,
+            rechecks,
             rotation,
             transitions,
-            successes,
             slots,
-            turn: 0,
-            last_id: 0,
+            claims,
+            turn,
+            last_id,
         };
-        rig.with(|breaker, now| breaker.configure(layout, now));
+        rig.configure(layout);
         rig
     }
 
@@ -90,50 +122,74 @@ impl Rig {
         Self::new(layout(&[policy]))
     }
 
-    /// Gives the breaker an input a nanosecond later, and carries out its actions.
-    pub fn with<R>(&mut self, input: impl FnOnce(&mut Breaker, Time) -> R) -> R {
+    /// One endpoint, A, which resolves to `addresses`.
+    pub fn listed(policy: Policy, addresses: &[SocketAddr]) -> Self {
+        let mut rig = Self::single(policy);
+        rig.resolve(A, addresses);
+        rig
+    }
+
+    /// Gives the model an event a nanosecond later, and carries out its plan.
+    pub fn send(&mut self, event: Event) {
         self.now.0 += 1;
-        let result = input(&mut self.breaker, self.now);
-        for action in self.breaker.poll_actions(self.now) {
-            match action {
-                Action::SetGate { address, pod, gate } => {
-                    _ = self.gates.insert((address, pod), gate)
-                }
-                Action::RemoveGate { address, pod } => {
-                    self.gates.remove(&(address, pod));
-                    self.successes.remove(&(address, pod));
-                }
-                Action::SetRotation { rotation, .. } => self.rotation = rotation,
-                Action::Announce(transition) => self.transitions.push(transition),
-                Action::SetEndpoint { .. } => {}
+        let plan = self.model.handle(event, self.now);
+        self.apply(plan);
+    }
+
+    fn apply(&mut self, plan: Plan) {
+        for (address, scope, rule) in plan.rules {
+            if let Some(rule) = rule {
+                self.rules.insert((address, scope), rule);
+            } else {
+                self.rules.remove(&(address, scope));
+                self.slots.remove(&(address, scope));
+                self.counts.handshakes.remove(&(address, scope));
             }
         }
-        result
+        for (address, timeout) in plan.rechecks {
+            _ = if timeout.is_some() {
+                self.rechecks.insert(address)
+            } else {
+                self.rechecks.remove(&address)
+            };
+        }
+        plan.rotations.into_iter().for_each(|(_, rotation)| self.rotation = rotation);
+        self.transitions.extend(plan.transitions);
     }
 
     /// Jumps from deadline to deadline.
     pub fn wait(&mut self, seconds: f64) {
         let end = self.now + secs(seconds);
-        while let Some(deadline) = self.breaker.deadline().filter(|&deadline| deadline <= end) {
+        while let Some(deadline) = self.model.deadline().filter(|&deadline| deadline <= end) {
             self.now = self.now.max(deadline);
-            let successes = self.successes.clone();
-            self.with(|breaker, now| {
-                breaker.on_deadline(now, |address, pod| look_up(&successes, (address, pod)))
-            });
+            let plan = self.model.on_deadline(&self.counts, self.now);
+            self.apply(plan);
         }
         self.now = self.now.max(end);
     }
 
+    /// An endpoint that remains keeps its addresses, as it does in the agent.
+    pub fn configure(&mut self, mut layout: Layout) {
+        for spec in layout.upstreams.iter_mut().flat_map(|upstream| &mut upstream.endpoints) {
+            spec.addresses = self.model.tables().addresses_of(spec.id).to_vec();
+        }
+        self.send(Event::Configured(Box::new(layout)));
+    }
+
     pub fn resolve(&mut self, id: EndpointId, addresses: &[SocketAddr]) {
-        self.with(|breaker, now| breaker.on_resolved(id, addresses, now));
+        self.send(Event::Resolved(vec![(id, addresses.to_vec())]));
     }
 
     pub fn report(&self, id: EndpointId) -> Report {
-        self.breaker.endpoint_report(id, self.now).unwrap()
+        endpoint_report(self.model.tables(), id, self.now).unwrap()
     }
 
     pub fn state(&self) -> State {
         self.report(A).state
+    }
+
+    pub fn last_cause(&self) -> &Cause {
+        &self.transitions.last().unwrap().to.cause
     }
 
     pub fn wait_left(&self) -> f64 {
@@ -144,15 +200,27 @@ impl Rig {
     pub fn admit(&mut self) -> Option<(EndpointId, Stamp)> {
         self.turn += 1;
         let member = *self.rotation.order(self.turn - 1).next()?;
-        let id = EndpointId(member.index as u32);
-        match member.pass {
-            Pass::Free(generation) => Some((id, Stamp { generation, trial: None })),
-            _ => Some((id, self.with(|breaker, now| breaker.admit(id, now))?)),
-        }
+        self.admit_to(member.endpoint)
     }
 
-    pub fn finish(&mut self, (id, stamp): (EndpointId, Stamp), observation: &Observation) {
-        self.with(|breaker, now| breaker.on_request(id, stamp, observation, 0, now));
+    pub fn admit_to(&mut self, id: EndpointId) -> Option<(EndpointId, Stamp)> {
+        self.now.0 += 1;
+        let pass = self.rotation.order(0).find(|member| member.endpoint == id)?.pass;
+        let slot = match pass {
+            Pass::Free(generation) => return Some((id, Stamp { generation, trial: None })),
+            Pass::ObserveOnly => return None,
+            Pass::Trial(slot) => slot,
+        };
+        let claim = self.claims.entry(id).or_default();
+        *claim = slot.is_free(*claim, self.now).then_some(self.now)?;
+        let stamp = Stamp { generation: slot.generation, trial: Some(self.now) };
+        self.send(Event::TrialBegan(id, stamp));
+        Some((id, stamp))
+    }
+
+    pub fn finish(&mut self, (endpoint, stamp): (EndpointId, Stamp), observation: &Observation) {
+        let observation = observation.clone();
+        self.send(Event::RequestEnded { endpoint, stamp, observation, successes: 0 });
     }
 
     /// Requests that are admitted and end at once.
@@ -163,84 +231,86 @@ impl Rig {
         }
     }
 
-    pub fn probe(&mut self, probe: &Probe) -> bool {
-        self.with(|breaker, now| breaker.on_probe(A, probe, now + secs(10.0), now))
+    pub fn probe(&mut self, probe: &Probe) {
+        let next_due = self.now + secs(10.0);
+        self.send(Event::Probed { endpoint: A, probe: probe.clone(), next_due });
     }
 
-    pub fn is_shut(&self, address: SocketAddr, pod: Option<PodId>) -> bool {
-        self.gates.get(&(address, pod)).is_some_and(|gate| gate.is_shut(self.now))
+    /// The agent's own dial ends, if the plan asks for one. Says whether it does.
+    pub fn recheck(&mut self, address: SocketAddr, ending: Ending) -> bool {
+        let wanted = self.rechecks.contains(&address);
+        if wanted {
+            let successes = self.counts.of_handshakes(address, SHARED);
+            self.send(Event::Rechecked { address, ending, took: secs(0.001), successes });
+        }
+        wanted
     }
 
-    /// As the connect hook admits a handshake, except that no pod's recent success is remembered.
-    pub fn connect(&mut self, address: SocketAddr, pod: Option<PodId>) -> Option<Handshake> {
+    pub fn refuses(&self, address: SocketAddr, scope: Scope) -> bool {
+        self.rules.get(&(address, scope)).is_some_and(|rule| rule.refuses(self.now))
+    }
+
+    /// The scope whose rule decides about a caller, as the connect hook finds it, except that no
+    /// pod's recent success is remembered.
+    pub fn deciding(&self, address: SocketAddr, scope: Scope) -> Option<(Scope, Rule)> {
+        let rule = |scope| self.rules.get(&(address, scope)).copied().unwrap_or_default();
+        let (shared, own) = (rule(SHARED), rule(scope));
+        let held = shared.held_until > Some(self.now);
+        if !shared.forced && own.open_until.is_some() {
+            return Some((scope, own));
+        }
+        let shares_path = !matches!(scope, Scope::Namespace(_)) || shared.forced;
+        (held || (shares_path && shared.open_until.is_some())).then_some((SHARED, shared))
+    }
+
+    /// As the connect hook admits a handshake.
+    pub fn connect(&mut self, address: SocketAddr, scope: Scope) -> Option<Handshake> {
         self.now.0 += 1;
         self.last_id += 1;
-        let gate = |pod| self.gates.get(&(address, pod)).copied().unwrap_or_default();
-        let stamp = |pod| Stamp { generation: gate(pod).generation, trial: None };
-        let own = if pod.is_some() { stamp(pod) } else { Stamp::default() };
-        let mut handshake = Handshake {
-            id: self.last_id,
-            address,
-            pod,
-            started: self.now,
-            shared: stamp(None),
-            own,
+        let stamp = |scope| {
+            let generation = self.rules.get(&(address, scope)).map_or(0, |rule| rule.generation);
+            Stamp { generation, trial: None }
         };
-        let scope = pod.filter(|_| gate(pod).open_until.is_some());
-        let deciding = gate(scope);
-        if deciding.is_shut(self.now) {
+        let (shared, own) = (stamp(SHARED), stamp(scope));
+        let mut handshake =
+            Handshake { id: self.last_id, address, scope, started: self.now, shared, own };
+        let Some((deciding, rule)) = self.deciding(address, scope) else { return Some(handshake) };
+        let slot = self.slots.entry((address, deciding)).or_default();
+        let taken = Some(*slot) >= rule.open_until && self.now <= *slot + rule.trial_ttl;
+        if rule.refuses(self.now) || taken {
             return None;
         }
-        if let Some(open_until) = deciding.open_until {
-            let slot = self.slots.entry((address, scope)).or_default();
-            if *slot >= open_until && self.now <= *slot + deciding.trial_ttl {
-                return None;
-            }
-            *slot = self.now;
-            if scope.is_some() { &mut handshake.own } else { &mut handshake.shared }.trial =
-                Some(self.now);
-            self.pending(handshake);
-        }
+        *slot = self.now;
+        if deciding == SHARED { &mut handshake.shared } else { &mut handshake.own }.trial =
+            Some(self.now);
+        self.pending(handshake);
         Some(handshake)
     }
 
     pub fn pending(&mut self, handshake: Handshake) {
-        self.with(|breaker, now| breaker.on_handshake_pending(handshake, now));
+        self.send(Event::HandshakePending(handshake));
     }
 
     pub fn end(&mut self, handshake: Handshake, ending: Ending) {
-        let own = (handshake.address, handshake.pod);
+        let Handshake { address, scope, .. } = handshake;
+        self.now.0 += 1;
         if ending == Ending::Established {
-            for scope in std::collections::BTreeSet::from([own, (own.0, None)])
-                .into_iter()
-                .filter(|scope| self.gates.contains_key(scope))
+            for scope in [scope].into_iter().chain(matches!(scope, Scope::Pod(_)).then_some(SHARED))
             {
-                let successes = self.successes.entry(scope).or_default();
-                (successes.total, successes.latest) = (successes.total + 1, self.now);
+                let successes = self.counts.handshakes.entry((address, scope)).or_default();
+                successes.total += u64::from(self.rules.contains_key(&(address, scope)));
+                successes.latest = self.now;
             }
         }
-        let successes = look_up(&self.successes, own);
-        self.with(|breaker, now| {
-            breaker.on_handshake_ended(handshake, ending, now, successes, now)
-        });
+        let successes = self.counts.of_handshakes(address, scope);
+        self.send(Event::HandshakeEnded { handshake, ending, at: self.now, successes });
     }
 
     /// Handshakes that are admitted and end at once.
-    pub fn handshakes(
-        &mut self,
-        count: usize,
-        address: SocketAddr,
-        pod: Option<PodId>,
-        ending: Ending,
-    ) {
+    pub fn handshakes(&mut self, count: usize, address: SocketAddr, scope: Scope, ending: Ending) {
         for _ in 0..count {
-            let handshake = self.connect(address, pod).expect("the connection was refused");
+            let handshake = self.connect(address, scope).expect("the connection was refused");
             self.end(handshake, ending);
         }
     }
-}
-
-fn look_up(all: &HashMap<Scope, Successes>, scope: Scope) -> Successes {
-    let get = |scope| all.get(&scope).copied().unwrap_or_default();
-    Successes { latest_of_any_pod: get((scope.0, None)).latest, ..get(scope) }
 }

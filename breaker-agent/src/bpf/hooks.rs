@@ -1,0 +1,207 @@
+//! The embedded eBPF object: its programs, and where they are attached.
+
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::Map,
+    programs::{
+        CgroupAttachMode, CgroupSock, CgroupSockAddr, Program, ProgramError, SockOps, Xdp, XdpMode,
+        cgroup_sock::CgroupSockLink, cgroup_sock_addr::CgroupSockAddrLink, sock_ops::SockOpsLink,
+    },
+};
+use nix::libc::{EBUSY, EEXIST};
+
+use super::{
+    btf, cgroup,
+    maps::{Maps, OwnSockets},
+    preflight,
+    reports::RingBuffers,
+    sys,
+    xdp::Interface,
+};
+
+/// Built from `breaker-ebpf` by `cargo xtask build`.
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/breaker.bpf.o");
+/// A link never replaces another program, and other programs may join it on the same hook.
+const AS_LINK: CgroupAttachMode = CgroupAttachMode::Single;
+
+/// Away from a node, only successes with addresses that have no circuit yet are remembered.
+const REACHED_WITHOUT_PODS: u32 = 1_024;
+
+/// Where the hooks go.
+#[derive(Clone, Debug, Default)]
+pub struct Placement {
+    pub cgroup: Option<PathBuf>,
+    /// `cgroup` holds a node's pods, and each has circuits of its own.
+    pub per_pod: bool,
+    pub interfaces: Vec<String>,
+}
+
+/// The programs. Dropping this detaches them all.
+#[derive(Debug)]
+pub struct Hooks {
+    object: Ebpf,
+    /// What the cgroup programs' names end in. The plain form needs no CAP_PERFMON.
+    form: &'static str,
+    links: Option<(SockOpsLink, CgroupSockLink, [CgroupSockAddrLink; 2])>,
+    /// Each attached interface, with its mode.
+    pub interfaces: Vec<String>,
+}
+
+pub struct Loaded {
+    pub hooks: Hooks,
+    pub maps: Maps,
+    pub buffers: RingBuffers,
+    pub own_sockets: OwnSockets,
+}
+
+impl Loaded {
+    pub fn new(placement: &Placement) -> Result<Self> {
+        let debug = tracing::enabled!(tracing::Level::DEBUG);
+        // At level 0 the verifier drops the debug lines as dead code.
+        let log_level = if debug { u8::MAX } else { 0 };
+        // aya's only constructor parses the kernel's type information, which the hooks do not need.
+        let mut loader = EbpfLoader::new();
+        loader.btf(None);
+        sys::release_free_memory();
+        loader.override_global(aya_log::LEVEL, &log_level, true);
+        if !debug {
+            loader.map_max_entries("AYA_LOGS", 1);
+        }
+        if !placement.per_pod {
+            loader.map_max_entries("PODS", 1).map_max_entries("REACHED", REACHED_WITHOUT_PODS);
+        }
+        let object = loader.load(OBJECT).context("the kernel did not accept the maps")?;
+        let full = preflight::has_perfmon();
+        let form = if full { "" } else { "_plain" };
+        let mut hooks = Hooks { object, form, links: None, interfaces: Vec::new() };
+        hooks
+            .load_programs(placement)
+            .map_err(end_of_verifier_log)
+            .context("the kernel did not accept the hooks; please report this, with `uname -r`")?;
+
+        let log = debug.then(|| aya_log::EbpfLogger::init(&mut hooks.object)).transpose()?;
+        let pods_root = placement
+            .cgroup
+            .as_deref()
+            .filter(|_| placement.per_pod)
+            .map(cgroup::id_of)
+            .transpose()?;
+        let mut take = |name: &str| -> Result<Map> {
+            hooks.object.take_map(name).with_context(|| format!("no map {name}"))
+        };
+        let error_queue =
+            (full && placement.cgroup.is_some()).then(btf::error_queue_offset).flatten();
+        let maps = Maps::new(&mut take, pods_root, error_queue)?;
+        let buffers = RingBuffers::new(take("EVENTS")?, log)?;
+        let own_sockets = OwnSockets::new(take("ATTEMPTS")?)?;
+        sys::release_free_memory();
+        Ok(Self { hooks, maps, buffers, own_sockets })
+    }
+}
+
+impl Hooks {
+    fn program<'a, T>(&'a mut self, name: &str) -> Result<&'a mut T>
+    where
+        &'a mut T: TryFrom<&'a mut Program, Error = ProgramError>,
+    {
+        Ok(self
+            .object
+            .program_mut(name)
+            .with_context(|| format!("no program {name}"))?
+            .try_into()?)
+    }
+
+    fn hook<'a, T>(&'a mut self, name: &str) -> Result<&'a mut T>
+    where
+        &'a mut T: TryFrom<&'a mut Program, Error = ProgramError>,
+    {
+        self.program(&format!("{name}{}", self.form))
+    }
+
+    fn load_programs(&mut self, placement: &Placement) -> Result<()> {
+        if placement.cgroup.is_some() {
+            self.hook::<CgroupSockAddr>("connect4")?.load()?;
+            self.hook::<CgroupSockAddr>("connect6")?.load()?;
+            self.hook::<SockOps>("handshake")?.load()?;
+            self.hook::<CgroupSock>("release")?.load()?;
+        }
+        if !placement.interfaces.is_empty() {
+            self.program::<Xdp>("reset_syn")?.load()?;
+        }
+        Ok(())
+    }
+
+    /// The hooks leave any cgroup that they were on before.
+    pub fn attach(&mut self, path: &Path) -> Result<()> {
+        let cgroup = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
+        // The observers go first, so that no admitted handshake goes unseen.
+        let program = self.hook::<SockOps>("handshake")?;
+        let link = program.attach(&cgroup, AS_LINK).with_context(|| cannot_attach(path))?;
+        let handshake = program.take_link(link)?;
+        let program = self.hook::<CgroupSock>("release")?;
+        let link = program.attach(&cgroup, AS_LINK).with_context(|| cannot_attach(path))?;
+        let release = program.take_link(link)?;
+        let connect =
+            [self.attach_connect("connect4", path)?, self.attach_connect("connect6", path)?];
+        self.links = Some((handshake, release, connect));
+        Ok(())
+    }
+
+    /// Attaches one connect hook, until the link is dropped.
+    pub(super) fn attach_connect(&mut self, name: &str, path: &Path) -> Result<CgroupSockAddrLink> {
+        let program = self.hook::<CgroupSockAddr>(name)?;
+        let link =
+            program.attach(File::open(path)?, AS_LINK).with_context(|| cannot_attach(path))?;
+        Ok(program.take_link(link)?)
+    }
+
+    /// Says in which mode.
+    pub fn attach_xdp(&mut self, interface: &Interface) -> Result<String> {
+        let Interface { name, index, modes } = interface;
+        let mut failure = None;
+        for &mode in *modes {
+            match self.program::<Xdp>("reset_syn")?.attach_to_if_index(*index, mode) {
+                Ok(_) => {
+                    let attached = format!(
+                        "{name} ({})",
+                        if mode == XdpMode::Skb { "generic" } else { "native" }
+                    );
+                    self.interfaces.push(attached.clone());
+                    return Ok(attached);
+                }
+                Err(ProgramError::SyscallError(error))
+                    if matches!(error.io_error.raw_os_error(), Some(EBUSY | EEXIST)) =>
+                {
+                    bail!(
+                        "kernel.xdp: {name} holds another XDP program, which stays; `ip link show {name}` names it. \
+                     Remove that program, or take {name} out of the list"
+                    )
+                }
+                Err(error) => failure = Some(error),
+            }
+        }
+        Err(failure.context("no XDP mode to try")?)
+            .with_context(|| format!("kernel.xdp: cannot attach to {name}"))
+    }
+}
+
+fn cannot_attach(path: &Path) -> String {
+    format!(
+        "cannot attach to {}; if a program is attached there or above without BPF_F_ALLOW_MULTI, it admits no other \
+         (`bpftool cgroup tree` lists them)",
+        path.display()
+    )
+}
+
+/// The log runs to thousands of lines, and the complaint is near its end.
+fn end_of_verifier_log(error: anyhow::Error) -> anyhow::Error {
+    let text = format!("{error:#}");
+    let lines: Vec<_> = text.lines().collect();
+    anyhow!("{}", lines[lines.len().saturating_sub(12)..].join("\n"))
+}

@@ -1,0 +1,70 @@
+//! Sees the hooks refuse a real `connect()` before anyone relies on them.
+//!
+//! While it runs, the maps hold one rule, for a reserved loopback address, and discovery is off.
+//! So wherever the hook is attached for it, it can refuse nothing else.
+
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream},
+    path::Path,
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use breaker_core::{Rule, Scope, Time};
+use nix::libc::ECONNREFUSED;
+
+use super::{cgroup::Hierarchy, hooks::Loaded, scratch::Scratch, sys::ChildSetup};
+
+/// The hidden subcommand that calls [`dial`].
+pub const SUBCOMMAND: &str = "self-check";
+const RESERVED: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 111, 111, 111)), 1);
+
+/// Says where the refusal was seen.
+pub fn run(loaded: &mut Loaded) -> Result<String> {
+    let own: Vec<_> = Hierarchy::read()?.own().collect();
+    let scratch = own.iter().find_map(|own| Scratch::under(own).ok());
+    let (cgroup, place) = match &scratch {
+        Some(scratch) => (scratch.path(), "a scratch cgroup"),
+        None => (
+            own.first().context("cannot find the agent's own cgroup for the self-check")?.as_path(),
+            "the agent's own cgroup",
+        ),
+    };
+    let rule = Rule { open_until: Some(Time::NEVER), enabled: true, ..Rule::default() };
+    loaded.maps.set_rule(RESERVED, Scope::Shared, &rule)?;
+    loaded.maps.lease_for_self_check(true)?;
+    let errno = dial_through_hook(loaded, cgroup, scratch.as_ref());
+    let counted = loaded.maps.counters(RESERVED, Scope::Shared).refused;
+    loaded.maps.lease_for_self_check(false)?;
+    loaded.maps.remove_rule(RESERVED, Scope::Shared);
+
+    // Nothing listens there, so the errno alone would prove nothing.
+    let errno = errno?;
+    ensure!(
+        errno == Some(ECONNREFUSED) && counted > 0,
+        "the self-check failed: a connect that the hook should refuse gave errno {errno:?}, and the hook counted {counted}; \
+         another cgroup program may be overriding ours (`bpftool cgroup tree` lists them)"
+    );
+    Ok(format!("the hook refused a real connect with ECONNREFUSED, in {place}"))
+}
+
+fn dial_through_hook(
+    loaded: &mut Loaded,
+    cgroup: &Path,
+    scratch: Option<&Scratch>,
+) -> Result<Option<i32>> {
+    // A socket belongs to the cgroup of the process that made it, so the dialling takes a child.
+    let mut child = Command::new("/proc/self/exe");
+    child.arg(SUBCOMMAND).env_clear().stdin(Stdio::null());
+    ChildSetup { cgroup: scratch.map(Scratch::procs_file).transpose()?, ..ChildSetup::default() }
+        .apply_to(&mut child);
+    let _link = loaded.hooks.attach_connect("connect4", cgroup)?;
+    Ok(child.status().context("cannot start the self-check's process")?.code())
+}
+
+/// The errno of a connection to the reserved address.
+pub fn dial() -> u8 {
+    let result = TcpStream::connect_timeout(&RESERVED, Duration::from_secs(1));
+    result.err().and_then(|error| error.raw_os_error()).map_or(0, |errno| errno as u8)
+}

@@ -1,0 +1,176 @@
+//! The calls that no safe wrapper covers. All of the agent's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::CStr,
+    fs::File,
+    io::{self, Write},
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::process::CommandExt,
+    },
+    process::Command,
+    time::Duration,
+};
+
+use nix::{
+    errno::Errno,
+    libc,
+    sys::{
+        resource::{Resource, setrlimit},
+        signal::{SigSet, Signal},
+        time::TimeSpec,
+    },
+    unistd::{Gid, Pid, Uid, setgid, setgroups, setuid},
+};
+use socket2::{Domain, Socket, Type};
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// Lets aya copy a plain type in and out of a map.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug)]
+pub struct Plain<T>(pub T);
+
+// SAFETY: `bytemuck::Pod` promises what aya needs: no padding, and any bytes are a valid value.
+unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
+
+/// Waits for a descriptor that is read by other means.
+#[derive(Debug)]
+pub struct Readable(AsyncFd<OwnedFd>);
+
+impl Readable {
+    pub fn of(source: &impl AsFd) -> io::Result<Self> {
+        let copy = source.as_fd().try_clone_to_owned()?;
+        // SAFETY: it owns `copy`, which nothing else can close or replace.
+        Ok(Self(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?))
+    }
+
+    /// Returns when something new has arrived. Read all of it before waiting again.
+    pub async fn arrival(&self) {
+        match self.0.readable().await {
+            Ok(mut ready) => ready.clear_ready(),
+            // The runtime is shutting down.
+            Err(_) => std::future::pending().await,
+        }
+    }
+}
+
+/// The cookie of this process's network namespace.
+pub fn netns_cookie() -> io::Result<u64> {
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let socket = Socket::new(Domain::UNIX, Type::DGRAM, None)?;
+    let (mut cookie, mut length) = (0_u64, size_of::<u64>() as libc::socklen_t);
+    // SAFETY: `cookie` is `length` bytes long, and both outlive the call.
+    Errno::result(unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            SO_NETNS_COOKIE,
+            (&raw mut cookie).cast(),
+            &raw mut length,
+        )
+    })?;
+    Ok(cookie)
+}
+
+/// An interface's driver. `/sys` would answer for the namespace that mounted it, not for ours.
+pub fn driver_of(interface: &str) -> io::Result<String> {
+    const ETHTOOL_GDRVINFO: u32 = 3;
+    // `struct ethtool_drvinfo`: the command, then the driver's name, in 196 bytes.
+    let mut info = [0_u32; 49];
+    info[0] = ETHTOOL_GDRVINFO;
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: info.as_mut_ptr().cast() },
+    };
+    for (slot, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(interface.bytes()) {
+        *slot = byte as libc::c_char;
+    }
+    let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
+    // SAFETY: `request` names an interface and points at `info`, which has the size the kernel fills.
+    Errno::result(unsafe {
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request)
+    })?;
+    let name = CStr::from_bytes_until_nul(bytemuck::cast_slice(&info[1..])).unwrap_or_default();
+    Ok(name.to_string_lossy().into_owned())
+}
+
+/// Gives freed heap back to the kernel, after work that is large and rare.
+pub fn release_free_memory() {
+    // SAFETY: it takes a plain flag and touches only the allocator's own state.
+    unsafe { mimalloc::sys::mi_collect(true) };
+}
+
+/// Sends a signal by its number, since nix has no names for the real-time ones.
+pub fn send_signal(process: Pid, signal: i32) {
+    // SAFETY: it takes plain numbers.
+    unsafe { libc::kill(process.as_raw(), signal) };
+}
+
+/// Takes `signal`, which must be blocked, if it is pending or arrives within `timeout`.
+pub fn take_signal(signal: i32, timeout: Duration) -> bool {
+    let (mut set, timeout) = (*SigSet::empty().as_ref(), TimeSpec::from(timeout));
+    // SAFETY: `set` is an initialised set, and it and `timeout` outlive the calls.
+    unsafe {
+        libc::sigaddset(&raw mut set, signal);
+        libc::sigtimedwait(&raw const set, std::ptr::null_mut(), timeout.as_ref()) == signal
+    }
+}
+
+/// Ends this process by `signal`, with no core dump. It returns in the first process of a PID
+/// namespace, which the kernel shields from its own signals.
+pub fn die_of(signal: i32) {
+    _ = nix::sys::prctl::set_dumpable(false);
+    let mut set = *SigSet::empty().as_ref();
+    // SAFETY: the default action runs none of our code, and `set` is an initialised set.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::sigaddset(&raw mut set, signal);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &raw const set, std::ptr::null_mut());
+        libc::raise(signal);
+    }
+}
+
+/// What a child does to itself before it runs its program.
+#[derive(Debug, Default)]
+pub struct ChildSetup {
+    /// The `cgroup.procs` of the cgroup to join.
+    pub cgroup: Option<File>,
+    /// The soft and hard limits on open files.
+    pub open_files: Option<(u64, u64)>,
+    pub user: Option<(Uid, Gid, Vec<Gid>)>,
+    /// The signals to block. By default none is.
+    pub signal_mask: Option<SigSet>,
+    /// The child is killed when the thread that starts it ends, in this process.
+    pub dies_with: Option<Pid>,
+}
+
+impl ChildSetup {
+    pub fn apply_to(mut self, command: &mut Command) {
+        let setup = move || {
+            // Our allocator turns huge pages off for the process, and the child would inherit that.
+            _ = nix::sys::prctl::set_thp_disable(false);
+            if let Some(procs) = &mut self.cgroup {
+                procs.write_all(b"0")?;
+            }
+            if let Some((soft, hard)) = self.open_files {
+                setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
+            }
+            if let Some((uid, gid, groups)) = &self.user {
+                setgroups(groups)?;
+                setgid(*gid)?;
+                setuid(*uid)?;
+            }
+            if let Some(parent) = self.dies_with {
+                // A change of user would clear this, so it comes after.
+                nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+                if Pid::parent() != parent {
+                    return Err(Errno::ESRCH.into());
+                }
+            }
+            Ok(self.signal_mask.unwrap_or(SigSet::empty()).thread_set_mask()?)
+        };
+        // SAFETY: between fork and exec it only makes system calls, with no allocation or lock.
+        unsafe { command.pre_exec(setup) };
+    }
+}

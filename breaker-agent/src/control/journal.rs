@@ -1,0 +1,118 @@
+//! What has happened lately: the events with their lines in the log, and the totals behind the
+//! dashboard's chart. All of it stays bounded under a storm.
+
+use std::{collections::VecDeque, sync::atomic::Ordering::Relaxed, time::Duration};
+
+use breaker_core::Time;
+use tokio::sync::watch;
+
+use crate::{
+    api::{Event, EventKind, Sample, State, Who},
+    clock::{self, Moment},
+    routes::{Catalog, Stops},
+    snapshot::Published,
+};
+
+const KEPT: usize = 1_000;
+/// With one every five seconds, a quarter of an hour.
+const SAMPLES: usize = 180;
+/// At most this many lines are logged in each period. The rest are counted, and kept as events.
+const LINES: u32 = 200;
+const PERIOD: Duration = Duration::from_secs(10);
+
+pub struct Entry {
+    pub kind: EventKind,
+    pub target: Option<String>,
+    pub caller: Who,
+    pub change: Option<(State, State)>,
+    pub reason: String,
+}
+
+impl Entry {
+    pub fn new(kind: EventKind, reason: String) -> Self {
+        Self { kind, target: None, caller: Who::default(), change: None, reason }
+    }
+}
+
+#[derive(Default)]
+pub struct Journal {
+    events: watch::Sender<VecDeque<Event>>,
+    samples: watch::Sender<VecDeque<Sample>>,
+    last_id: u64,
+    period_start: Time,
+    /// The events in this period, logged or not.
+    lines: u32,
+}
+
+impl Journal {
+    pub fn new() -> (Self, Published) {
+        let new = Self::default();
+        let published =
+            Published { journal: new.events.subscribe(), history: new.samples.subscribe() };
+        (new, published)
+    }
+
+    pub fn record(&mut self, Entry { kind, target, caller, change, reason }: Entry) {
+        let (now, (from, to)) = (clock::now(), change.unzip());
+        self.last_id += 1;
+        let at = Moment::at(now).stamp_millis(now);
+        let event = Event { id: self.last_id, at, kind, target, caller, from, to, reason };
+        self.end_period(now);
+        self.lines = self.lines.saturating_add(1);
+        // What an operator did is logged even in a storm.
+        if self.lines <= LINES || kind == EventKind::Control {
+            log(&event);
+        }
+        push(&self.events, event, KEPT);
+    }
+
+    /// Notes the running totals of all that was stopped, and would have been.
+    pub fn sample(&mut self, catalog: &Catalog, now: Time) {
+        let mut sample = Sample { at: Moment::at(now).stamp(now), stopped: 0, would_stop: 0 };
+        let listed = catalog.listed.iter().map(|listed| &listed.upstream.counters.stops);
+        for (_, layer) in listed.chain([&*catalog.discovered]).flat_map(Stops::layers) {
+            sample.stopped += layer.stopped.load(Relaxed);
+            sample.would_stop += layer.would_stop.load(Relaxed);
+        }
+        push(&self.samples, sample, SAMPLES);
+    }
+
+    pub fn end_period(&mut self, now: Time) {
+        if now.since(self.period_start) >= PERIOD {
+            if self.lines > LINES {
+                tracing::warn!(
+                    "left {} events out of the log; `breaker-agent events` has the latest",
+                    self.lines - LINES
+                );
+            }
+            (self.period_start, self.lines) = (now, 0);
+        }
+    }
+}
+
+fn push<T>(queue: &watch::Sender<VecDeque<T>>, item: T, most: usize) {
+    queue.send_modify(|queue| {
+        if queue.len() == most {
+            queue.pop_front();
+        }
+        queue.push_back(item);
+    });
+}
+
+fn log(event: &Event) {
+    let (circuit, reason) = (event.target.as_deref(), event.reason.as_str());
+    let (pod, netns) = (event.caller.pod.as_deref(), event.caller.netns);
+    match event.from.zip(event.to) {
+        Some((from, to @ State::Open)) => {
+            tracing::warn!(circuit, pod, netns, %from, %to, reason, "circuit opened")
+        }
+        Some((from, to @ State::HalfOpen)) => {
+            tracing::info!(circuit, pod, netns, %from, %to, reason, "circuit half-open")
+        }
+        Some((from, to @ State::Closed)) => {
+            tracing::info!(circuit, pod, netns, %from, %to, reason, "circuit closed")
+        }
+        None if event.kind == EventKind::Control => tracing::info!(circuit, "{reason}"),
+        None => tracing::warn!(circuit, pod, "{reason}"),
+    }
+}

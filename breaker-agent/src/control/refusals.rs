@@ -1,0 +1,99 @@
+//! Adds up what the kernel refused. The hooks count by address, and addresses come and go, so their
+//! counts are moved into the totals of the upstream that has the address at the time.
+
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use breaker_common::Counters;
+use breaker_core::{Scope, Tables, Time};
+
+use crate::{
+    bpf::Maps,
+    clock,
+    routes::{Catalog, Endpoint},
+};
+
+pub struct Refusals {
+    /// Only addresses that have tripped, so a scrape costs the healthy ones no system call.
+    addresses: HashMap<SocketAddr, Collected>,
+    /// An address that is not in there has not been refused since then.
+    pub complete_since: Time,
+}
+
+struct Collected {
+    /// `None` for a discovered address.
+    owner: Option<Arc<Endpoint>>,
+    so_far: Counters,
+}
+
+impl Refusals {
+    pub fn new(now: Time) -> Self {
+        Self { addresses: HashMap::new(), complete_since: now }
+    }
+
+    pub fn open(&mut self, at: SocketAddr, owner: impl FnOnce() -> Option<Arc<Endpoint>>) {
+        let first = || Collected { owner: owner(), so_far: Counters::default() };
+        self.addresses.entry(at).or_insert_with(first);
+    }
+
+    /// Call it before the address leaves the kernel's maps.
+    pub fn close(&mut self, at: SocketAddr, maps: &Maps, catalog: &Catalog) {
+        if let Some(mut collected) = self.addresses.remove(&at) {
+            collected.update(at, maps, catalog);
+            if collected.refused() > 0 {
+                self.complete_since = clock::now();
+            }
+        }
+    }
+
+    pub fn collect(&mut self, maps: &Maps, catalog: &Catalog) {
+        self.addresses.iter_mut().for_each(|(&at, collected)| collected.update(at, maps, catalog));
+    }
+
+    /// What was refused so far stays with an address's old owner, and the rest goes to its new one.
+    pub fn reassign(&mut self, maps: &Maps, catalog: &Catalog, tables: &Tables) {
+        for (&at, collected) in &mut self.addresses {
+            let owner = catalog.owner(tables.endpoints_at(at));
+            if owner.map(|it| it.id) != collected.owner.as_ref().map(|it| it.id) {
+                collected.update(at, maps, catalog);
+            }
+            collected.owner = owner.cloned();
+        }
+    }
+
+    /// How often each address was refused, and would have been.
+    pub fn by_address(&self) -> impl Iterator<Item = (SocketAddr, (u64, u64))> {
+        self.addresses.iter().map(|(&at, it)| {
+            (at, (it.refused(), it.so_far.would_refuse + it.so_far.xdp_would_reset))
+        })
+    }
+}
+
+impl Collected {
+    fn refused(&self) -> u64 {
+        self.so_far.refused + self.so_far.xdp_reset
+    }
+
+    fn update(&mut self, at: SocketAddr, maps: &Maps, catalog: &Catalog) {
+        let (refused_before, now) = (self.refused(), maps.counters(at, Scope::Shared));
+        let before = std::mem::replace(&mut self.so_far, now);
+        let add = |total: &AtomicU64, now: u64, before: u64| {
+            total.fetch_add(now.saturating_sub(before), Relaxed)
+        };
+        let stops = catalog.stops_of(self.owner.as_ref());
+        add(&stops.connect.stopped, now.refused, before.refused);
+        add(&stops.connect.would_stop, now.would_refuse, before.would_refuse);
+        add(&stops.connect.wrongly, now.would_refuse_wrongly, before.would_refuse_wrongly);
+        add(&stops.xdp.stopped, now.xdp_reset, before.xdp_reset);
+        add(&stops.xdp.would_stop, now.xdp_would_reset, before.xdp_would_reset);
+        if let Some(endpoint) = &self.owner {
+            add(&endpoint.state.refused, self.refused(), refused_before);
+        }
+    }
+}

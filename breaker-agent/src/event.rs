@@ -1,0 +1,110 @@
+//! The one way into the control loop. The proxy, the sources and the admin port hold a sender,
+//! and know nothing else of the loop.
+
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use breaker_core::{Ending, PodId};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{
+    api::Done,
+    routes::{Catalog, Endpoint, Unapplied},
+    snapshot::{Enrolment, Part, Snapshot},
+};
+
+/// The loop takes a few microseconds for an event, so only a stall fills this.
+const QUEUED_EVENTS: usize = 8_192;
+
+pub enum Event {
+    /// It goes to the model as it is. The guard is dropped once its effect is published.
+    Model(breaker_core::Event, Option<Unapplied>),
+    /// An operator's command, with the sentence that records it.
+    Command(Vec<breaker_core::Event>, String),
+    Configured(Arc<Catalog>),
+    Reloaded(Result<Done, String>),
+    /// This name's answer has changed.
+    Resolved(String),
+    Rechecked {
+        address: SocketAddr,
+        ending: Ending,
+        took: Duration,
+    },
+    /// Guard exactly these pods from now on.
+    Pods(HashMap<PodId, Enrolment>),
+    /// The guarded cgroup was made anew, and has this id now.
+    Reattached(u64),
+    /// What keeps a part from doing its job, or `None` once it works again.
+    Trouble(Part, Option<String>),
+    Warning {
+        target: Option<String>,
+        message: String,
+    },
+    /// It is answered once all earlier events have taken effect.
+    Flush(oneshot::Sender<()>),
+    Snapshot(oneshot::Sender<Box<Snapshot>>),
+}
+
+#[derive(Clone)]
+pub struct Events {
+    sender: mpsc::Sender<Event>,
+    dropped: Arc<AtomicU64>,
+}
+
+impl Events {
+    pub fn channel() -> (Self, mpsc::Receiver<Event>) {
+        let (sender, receiver) = mpsc::channel(QUEUED_EVENTS);
+        (Self { sender, dropped: Arc::default() }, receiver)
+    }
+
+    /// Waits for room in the queue.
+    pub async fn send(&self, event: Event) {
+        // The loop runs for as long as the process does.
+        _ = self.sender.send(event).await;
+    }
+
+    pub async fn warn(&self, target: Option<String>, message: String) {
+        self.send(Event::Warning { target, message }).await;
+    }
+
+    /// Never waits, since a request is behind it. A lost outcome only makes a circuit open later,
+    /// or leaves a trial's slot to expire.
+    pub fn report(&self, endpoint: &Endpoint, event: breaker_core::Event) {
+        if self.sender.try_send(Event::Model(event, Some(Unapplied::new(endpoint)))).is_err() {
+            self.dropped.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// The agent got through to one of the endpoint's addresses.
+    pub fn report_reached(&self, endpoint: &Endpoint, address: SocketAddr) {
+        if endpoint.state.has_tripped(address) {
+            self.report(endpoint, breaker_core::Event::Reached(address));
+        }
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.dropped.load(Relaxed)
+    }
+
+    /// Returns once all that was sent before has taken effect, in the kernel and in the routes.
+    pub async fn flush(&self) {
+        self.ask(Event::Flush).await;
+    }
+
+    pub async fn snapshot(&self) -> Box<Snapshot> {
+        self.ask(Event::Snapshot).await
+    }
+
+    async fn ask<T>(&self, question: fn(oneshot::Sender<T>) -> Event) -> T {
+        let (reply, answer) = oneshot::channel();
+        self.send(question(reply)).await;
+        answer.await.expect("the control loop runs for as long as the process does")
+    }
+}

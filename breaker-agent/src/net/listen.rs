@@ -1,0 +1,52 @@
+//! Listening sockets, for the proxy and the admin port alike.
+
+use std::{io, net::SocketAddr, time::Duration};
+
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::{TcpListener, TcpSocket};
+
+const BACKLOG: u32 = 4_096;
+/// Out of descriptors, `accept` fails at once and for as long as that lasts.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
+
+/// `replaced` are our own listeners that the new one will take over from. One of them may overlap
+/// it, as when a port moves from 127.0.0.1 to 0.0.0.0. Linux allows that only between sockets with
+/// `SO_REUSEPORT`, which is set just for this moment, or a second agent could share the port unseen.
+pub fn tcp(address: SocketAddr, replaced: &[&TcpListener]) -> io::Result<TcpListener> {
+    let share = |sockets: &[&TcpListener], on| {
+        sockets.iter().try_for_each(|socket| SockRef::from(socket).set_reuse_port(on))
+    };
+    share(replaced, true)?;
+    let listener = bind(address, !replaced.is_empty());
+    share(replaced, false)?;
+    listener.and_then(|listener| share(&[&listener], false).map(|()| listener))
+}
+
+fn bind(address: SocketAddr, shared: bool) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.set_reuseport(shared)?;
+    // Accepted sockets inherit both.
+    socket.set_nodelay(true)?;
+    SockRef::from(&socket)
+        .set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+/// The next connection. Waiting clients stay in the backlog while there is no descriptor for them.
+pub async fn accept<T>(try_accept: impl AsyncFn() -> io::Result<T>) -> T {
+    let mut failures = 0_u32;
+    loop {
+        match try_accept().await {
+            Ok(connection) => return connection,
+            Err(error) => {
+                failures += 1;
+                if failures == 50 {
+                    tracing::warn!("cannot accept connections: {error}");
+                }
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}

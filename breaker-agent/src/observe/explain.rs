@@ -1,0 +1,89 @@
+//! Answers "why was this refused?".
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ffi::CStr,
+    net::SocketAddr,
+    sync::atomic::Ordering::Relaxed,
+};
+
+use breaker_core::{Circuit, Time, endpoint_report};
+
+use super::status::circuit;
+use crate::{api, bpf, clock::Moment, english, routes::Selection, snapshot::Snapshot};
+
+const CALLERS_SHOWN: usize = 50;
+
+pub fn explain(snapshot: &Snapshot, selection: &Selection<'_>) -> api::Explanation {
+    let Snapshot { moment, tables, catalog, condition, kernel, .. } = snapshot;
+    let addresses = selection.addresses(tables);
+    let behind_address = selection.address.into_iter().flat_map(|at| tables.endpoints_at(at));
+    let endpoints = selection.endpoints.iter().map(|(_, it)| it.id).chain(behind_address);
+    let mut circuits: Vec<_> = endpoints
+        .filter_map(|id| {
+            Some(api::Explained {
+                target: catalog.endpoint(id)?.target.clone(),
+                caller: api::Who::default(),
+                circuit: circuit(&endpoint_report(tables, id, moment.now)?, moment),
+                refusing: false,
+                outcomes: outcomes(tables.endpoint_circuit(id)?, moment),
+            })
+        })
+        .collect();
+    let (mut refused, mut would_stop) = (0, 0);
+    for &address in &addresses {
+        let counts = snapshot.refusals(address);
+        (refused, would_stop) = (refused + counts.0, would_stop + counts.1);
+        circuits.extend(snapshot.address_reports(address).map(|it| api::Explained {
+            target: address.to_string(),
+            caller: snapshot.pods.who(it.scope),
+            circuit: circuit(&it.report, moment),
+            refusing: snapshot.is_refusing(&it),
+            outcomes: outcomes(it.circuit, moment),
+        }));
+    }
+    let proxies: BTreeMap<_, _> = selection
+        .endpoints
+        .iter()
+        .map(|(listed, endpoint)| (&listed.config.name, &endpoint.upstream.stops.proxy))
+        .collect();
+    let complete_since = kernel.as_ref().filter(|_| refused == 0).map(|it| it.complete_since);
+    api::Explanation {
+        target: selection.name.clone(),
+        enforcing: snapshot.is_enforcing(),
+        now: moment.stamp_millis(moment.now),
+        since: moment.stamp(complete_since.unwrap_or(condition.started)),
+        refused,
+        rejected: proxies.values().map(|proxy| proxy.stopped.load(Relaxed)).sum(),
+        would_stop: would_stop
+            + proxies.values().map(|proxy| proxy.would_stop.load(Relaxed)).sum::<u64>(),
+        circuits,
+        callers: callers(snapshot, &addresses),
+    }
+}
+
+/// The latest first.
+fn callers(snapshot: &Snapshot, addresses: &BTreeSet<SocketAddr>) -> Vec<api::Caller> {
+    let all = snapshot.kernel.iter().flat_map(|kernel| &kernel.callers);
+    let mut callers: Vec<_> = all.filter(|(it, _)| addresses.contains(&it.key.address())).collect();
+    callers.sort_by_key(|(_, record)| std::cmp::Reverse(record.last));
+    let shown = callers.iter().take(CALLERS_SHOWN).map(|(caller, record)| api::Caller {
+        pid: caller.pid,
+        command: CStr::from_bytes_until_nul(&record.command)
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned(),
+        caller: snapshot.pods.who(bpf::scope_of(&caller.key)),
+        address: caller.key.address(),
+        refused: record.refusals,
+        last: snapshot.moment.stamp(Time(record.last)),
+    });
+    shown.collect()
+}
+
+fn outcomes(circuit: &Circuit, moment: &Moment) -> Vec<api::Outcome> {
+    let samples = circuit.history();
+    samples
+        .map(|it| api::Outcome { at: moment.stamp_millis(it.at), what: english::sample(&it.what) })
+        .collect()
+}

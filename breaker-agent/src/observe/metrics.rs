@@ -1,0 +1,217 @@
+//! Prometheus metrics. Discovered addresses share one label, so series do not grow with them.
+//!
+//! Counters and gauges are written straight into the text. The `prometheus` crate builds an object
+//! for every series and label first, which took 90 MiB at 10,000 endpoints.
+
+use std::{
+    fmt::Write,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use breaker_core::{State, endpoint_report};
+use prometheus::{TextEncoder, core::Collector};
+
+use crate::{
+    api, logging,
+    routes::{Endpoint, Layer, Listed},
+    snapshot::{Part, Snapshot},
+};
+
+/// No upstream's name can begin with a parenthesis.
+const DISCOVERED: &str = "(discovered)";
+const STATES: [(State, &str); 3] =
+    [(State::Closed, "closed"), (State::HalfOpen, "half_open"), (State::Open, "open")];
+
+/// The text format wants the series of one name together, so each family is written in one go.
+#[derive(Default)]
+struct Exposition {
+    text: String,
+    name: &'static str,
+    /// The help of the current family, until its first series is written.
+    help: Option<&'static str>,
+}
+
+impl Exposition {
+    /// A name that ends in `_total` is a counter.
+    fn family(&mut self, name: &'static str, help: &'static str) -> &mut Self {
+        (self.name, self.help) = (name, Some(help));
+        self
+    }
+
+    fn add(&mut self, labels: &[(&str, &str)], value: u64) {
+        let Self { text, name, help } = self;
+        if let Some(help) = help.take() {
+            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+            _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}");
+        }
+        text.push_str(name);
+        for (index, (label, value)) in labels.iter().enumerate() {
+            text.extend([if index == 0 { "{" } else { "," }, label, "=\""]);
+            if value.contains(['\\', '"', '\n']) {
+                text.push_str(
+                    &value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"),
+                );
+            } else {
+                text.push_str(value);
+            }
+            text.push('"');
+        }
+        _ = writeln!(text, "{} {value}", if labels.is_empty() { "" } else { "}" });
+    }
+}
+
+pub fn metrics(snapshot: &Snapshot, dropped_events: u64) -> Vec<u8> {
+    let mut out = Exposition::default();
+    of_agent(&mut out, snapshot, dropped_events);
+    of_kernel(&mut out, snapshot);
+    of_upstreams(&mut out, snapshot);
+    of_endpoints(&mut out, snapshot);
+    if snapshot.catalog.config.admin.nora_metrics {
+        for_nora(&mut out, snapshot);
+    }
+    out.text.into()
+}
+
+fn of_agent(out: &mut Exposition, snapshot: &Snapshot, dropped_events: u64) {
+    let condition = &snapshot.condition;
+    out.family("breaker_enforcing", "1 if open circuits stop traffic, else 0.")
+        .add(&[], snapshot.is_enforcing().into());
+    let help = "0 while the file on disk is broken and an older config runs, else 1.";
+    out.family("breaker_config_valid", help).add(&[], condition.config_error.is_none().into());
+    out.family("breaker_config_reloads_total", "Reloads, by result.");
+    out.add(&[("result", "applied")], condition.reloads_applied);
+    out.add(&[("result", "failed")], condition.reloads_failed);
+    out.family(
+        "breaker_degraded",
+        "1 while this part keeps the agent from guarding all it should.",
+    );
+    let parts = [
+        (Part::Cgroup, "cgroup"),
+        (Part::PodWatch, "pod_watch"),
+        (Part::PodCgroups, "pod_cgroups"),
+    ];
+    for (part, name) in parts {
+        out.add(&[("part", name)], condition.troubles.contains_key(&part).into());
+    }
+    out.family("breaker_dropped_total", "Log lines and outcomes that found their queue full.");
+    out.add(&[("queue", "log")], logging::dropped_lines());
+    out.add(&[("queue", "outcomes")], dropped_events);
+}
+
+fn of_kernel(out: &mut Exposition, snapshot: &Snapshot) {
+    let Some(kernel) = &snapshot.kernel else { return };
+    out.family("breaker_map_entries", "Entries in the kernel's map of rules.")
+        .add(&[], kernel.rule_count as u64);
+    out.family("breaker_map_capacity", "The most entries that the kernel's map of rules can hold.")
+        .add(&[], breaker_common::MAX_RULES as u64);
+    let help = "Writes to a kernel map that failed, leaving an address unguarded.";
+    out.family("breaker_map_errors_total", help).add(&[], kernel.map_errors);
+    let help = "Reports that did not fit into the kernel's ring buffer.";
+    out.family("breaker_lost_events_total", help).add(&[], kernel.vitals.lost_events);
+
+    let worst = |at| snapshot.address_reports(at).map(|it| it.report.state).max();
+    let states: Vec<_> = snapshot.tables.discovered().filter_map(worst).collect();
+    out.family("breaker_discovered_addresses", "Unlisted addresses that have a circuit, by state.");
+    for (state, word) in STATES {
+        out.add(&[("state", word)], states.iter().filter(|&&it| it == state).count() as u64);
+    }
+}
+
+fn of_upstreams(out: &mut Exposition, snapshot: &Snapshot) {
+    let catalog = &snapshot.catalog;
+    let listed = catalog.listed.iter().map(|it| (&*it.config.name, &it.upstream.counters.stops));
+    let all = listed.chain(snapshot.kernel.is_some().then_some((DISCOVERED, &*catalog.discovered)));
+    let mut by_layer = |name, help, count: fn(&Layer) -> &AtomicU64| {
+        out.family(name, help);
+        for (upstream, stops) in all.clone() {
+            for (layer, counts) in stops.layers() {
+                out.add(&[("upstream", upstream), ("layer", layer)], count(counts).load(Relaxed));
+            }
+        }
+    };
+    let help = "Connections and requests stopped by an open circuit.";
+    by_layer("breaker_rejections_total", help, |it| &it.stopped);
+    let help = "Let by only because enforcement is off.";
+    by_layer("breaker_would_reject_total", help, |it| &it.would_stop);
+    let help = "Let by only because enforcement is off, and then successful.";
+    by_layer("breaker_would_reject_wrongly_total", help, |it| &it.wrongly);
+
+    let help = "Direct clients' handshakes that failed or stayed pending.";
+    out.family("breaker_handshake_failures_total", help);
+    for (upstream, stops) in all {
+        for (class, count) in stops.failed_handshakes.by_class() {
+            if matches!(class, "network_error" | "timeout") {
+                out.add(&[("upstream", upstream), ("class", class)], count);
+            }
+        }
+    }
+    out.family("breaker_pool_size", "Endpoints that take their turn now.");
+    for Listed { upstream, config, .. } in &catalog.listed {
+        out.add(&[("upstream", &config.name)], upstream.route.load().rotation.turns.len() as u64);
+    }
+
+    let proxied = catalog.listed.iter().filter(|it| it.config.listen.is_some());
+    let proxied = proxied.map(|it| ([("upstream", &*it.config.name)], &it.upstream.counters));
+    out.family("breaker_retries_total", "Requests that moved to another endpoint.");
+    proxied.clone().for_each(|(labels, it)| out.add(&labels, it.retries.load(Relaxed)));
+    out.family("breaker_shed_total", "Requests answered with 503 because of max_in_flight.");
+    proxied.clone().for_each(|(labels, it)| out.add(&labels, it.shed.load(Relaxed)));
+    let latency = proxied.flat_map(|(_, it)| it.latency.collect()).reduce(|mut all, mut one| {
+        all.mut_metric().extend(one.take_metric());
+        all
+    });
+    TextEncoder::new()
+        .encode_utf8(latency.as_slice(), &mut out.text)
+        .expect("a histogram has a name and a series");
+}
+
+fn of_endpoints(out: &mut Exposition, snapshot: &Snapshot) {
+    fn labels<'a>((listed, endpoint): (&'a Listed, &'a Endpoint)) -> [(&'a str, &'a str); 2] {
+        [("upstream", &listed.config.name), ("endpoint", &endpoint.connector.location.label)]
+    }
+    let all = snapshot.catalog.endpoints().map(|(listed, it)| (labels((listed, it)), listed, it));
+    out.family("breaker_state", "An endpoint's circuit: 0 closed, 1 open, 2 half-open.");
+    for (labels, _, endpoint) in all.clone() {
+        if let Some(report) = endpoint_report(&snapshot.tables, endpoint.id, snapshot.moment.now) {
+            out.add(&labels, api::State::from(report.state) as u64);
+        }
+    }
+    out.family(
+        "breaker_transitions_total",
+        "Changes of an endpoint's state, by the state entered.",
+    );
+    for ([name, url], _, endpoint) in all.clone() {
+        for (state, word) in STATES {
+            let count = endpoint.state.transitions[state as usize].load(Relaxed);
+            out.add(&[name, url, ("to", word)], count);
+        }
+    }
+    out.family("breaker_outcomes_total", "Proxied attempts, by how they ended.");
+    for ([name, url], _, endpoint) in all.clone().filter(|(_, it, _)| it.config.listen.is_some()) {
+        for (class, count) in endpoint.state.outcomes.by_class() {
+            out.add(&[name, url, ("class", class)], count);
+        }
+    }
+    out.family("breaker_probes_total", "Probes, by result.");
+    for ([name, url], _, endpoint) in all.filter(|(_, it, _)| it.config.probe.is_some()) {
+        out.add(&[name, url, ("result", "passed")], endpoint.state.probes_passed.load(Relaxed));
+        out.add(&[name, url, ("result", "failed")], endpoint.state.probes_failed.load(Relaxed));
+    }
+}
+
+fn for_nora(out: &mut Exposition, snapshot: &Snapshot) {
+    let all = snapshot.catalog.endpoints().map(|(_, it)| ([("registry", &*it.target)], it));
+    out.family("nora_circuit_breaker_state", "0 closed, 1 open or still down, 2 recovering.");
+    for (labels, endpoint) in all.clone() {
+        if let Some(report) = endpoint_report(&snapshot.tables, endpoint.id, snapshot.moment.now) {
+            // NORA's alert waits for five unbroken minutes of 1, which a trial must not interrupt.
+            out.add(&labels, if report.down { 1 } else { api::State::from(report.state) as u64 });
+        }
+    }
+    let help = "Requests and connections stopped while it was open.";
+    out.family("nora_circuit_breaker_rejections_total", help);
+    for (labels, endpoint) in all {
+        let rejected = endpoint.upstream.stops.proxy.stopped.load(Relaxed);
+        out.add(&labels, rejected + endpoint.state.refused.load(Relaxed));
+    }
+}

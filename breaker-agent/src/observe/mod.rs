@@ -1,0 +1,20 @@
+//! The admin port and the control socket: status, metrics, events, the dashboard and commands.
+//!
+//! They have a thread to themselves and work from snapshots, so no reader, however slow or greedy,
+//! can hold up the control loop or the proxy. Both serve the same routes, and differ in who may do
+//! what.
+
+mod access;
+mod commands;
+mod explain;
+mod metrics;
+mod renderings;
+mod router;
+mod server;
+mod socket;
+mod status;
+
+pub use router::{Reload, Shared};
+pub use server::Listeners;
+pub use socket::SocketFile;
+pub use status::status;

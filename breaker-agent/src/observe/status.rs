@@ -1,0 +1,80 @@
+//! The state of every circuit, as the API reports it.
+
+use std::{collections::HashSet, net::SocketAddr, sync::atomic::Ordering::Relaxed};
+
+use breaker_core::{Report, Scope, endpoint_report};
+
+use crate::{api, clock::Moment, english, routes::Listed, snapshot::Snapshot};
+
+pub fn status(snapshot: &Snapshot) -> api::Status {
+    let Snapshot { moment, tables, catalog, condition, pods, .. } = snapshot;
+    let mut pods: Vec<_> = pods.enrolled.values().map(|pod| pod.name.clone()).collect();
+    pods.sort();
+    api::Status {
+        enforcing: snapshot.is_enforcing(),
+        paused: tables.is_paused(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        now: moment.stamp_millis(moment.now),
+        started: moment.stamp(condition.started),
+        config_error: condition.config_error.clone(),
+        problems: condition.troubles.values().cloned().collect(),
+        cgroup: condition.attachment.cgroup.clone(),
+        xdp: condition.attachment.interfaces.clone(),
+        pods: condition.attachment.per_pod.then_some(pods),
+        http_control: catalog.config.admin.token.is_some(),
+        upstreams: catalog.listed.iter().map(|listed| upstream(snapshot, listed)).collect(),
+        discovered: tables.discovered().flat_map(|at| address(snapshot, at)).collect(),
+    }
+}
+
+pub fn circuit(report: &Report, moment: &Moment) -> api::Circuit {
+    api::Circuit {
+        state: report.state.into(),
+        reason: english::cause(&report.cause),
+        since: moment.stamp(report.since),
+        retry_in_ms: report.retry_at.map(|at| at.since(moment.now).as_millis() as u64),
+        forced: report.forced,
+    }
+}
+
+fn upstream(snapshot: &Snapshot, listed: &Listed) -> api::Upstream {
+    let Snapshot { moment, tables, .. } = snapshot;
+    let route = listed.upstream.route.load();
+    let active: HashSet<_> = route.rotation.turns.iter().map(|it| it.endpoint.id).collect();
+    let endpoints = listed.endpoints.iter().filter_map(|endpoint| {
+        let addresses = tables.addresses_of(endpoint.id).iter();
+        Some(api::Endpoint {
+            url: endpoint.connector.location.label.clone(),
+            pool: if endpoint.fallback { "fallback" } else { "default" }.into(),
+            active: active.contains(&endpoint.id),
+            enabled: endpoint.policy.enabled,
+            circuit: circuit(&endpoint_report(tables, endpoint.id, moment.now)?, moment),
+            dns: endpoint.connector.name.as_ref().and_then(|name| name.problem()).map(String::from),
+            addresses: addresses.flat_map(|&at| address(snapshot, at)).collect(),
+        })
+    });
+    let proxy = &listed.upstream.counters.stops.proxy;
+    api::Upstream {
+        name: listed.config.name.clone(),
+        listen: listed.config.listen,
+        rejected: proxy.stopped.load(Relaxed),
+        would_reject: proxy.would_stop.load(Relaxed),
+        endpoints: endpoints.collect(),
+    }
+}
+
+fn address(snapshot: &Snapshot, address: SocketAddr) -> impl Iterator<Item = api::Address> {
+    snapshot.address_reports(address).map(move |it| {
+        // The hooks count for the address as a whole. `status TARGET` has each caller's share.
+        let (refused, would_refuse) =
+            if it.scope == Scope::Shared { snapshot.refusals(address) } else { (0, 0) };
+        api::Address {
+            address,
+            caller: snapshot.pods.who(it.scope),
+            circuit: circuit(&it.report, &snapshot.moment),
+            refusing: snapshot.is_refusing(&it),
+            refused,
+            would_refuse,
+        }
+    })
+}

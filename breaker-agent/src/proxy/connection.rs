@@ -1,0 +1,61 @@
+//! Serves one client's connection, in HTTP/1 or HTTP/2, until it ends or has to be ended.
+
+use std::{convert::Infallible, future::poll_fn, pin::pin, rc::Rc, task::Poll};
+
+use hyper::{Version, service::service_fn};
+use hyper_util::{rt::TokioIo, server::conn::auto};
+
+use super::{
+    client::{Client, Serving},
+    download::Download,
+    forward::forward,
+    watchdog::{Expiry, Watchdog},
+};
+use crate::{net::Metered, task::LocalExecutor};
+
+/// With this many, one HTTP/2 connection costs at most what as many HTTP/1 connections would.
+const MAX_STREAMS: u32 = 256;
+/// What is queued for one HTTP/2 stream while its client takes nothing.
+const STREAM_SEND_BUFFER: usize = 32 * 1024;
+
+pub async fn serve(client: Rc<Client>, stream: std::net::TcpStream) {
+    let Ok(stream) = tokio::net::TcpStream::from_std(stream) else { return };
+    let mut builder = auto::Builder::new(LocalExecutor);
+    builder.http1().max_buf_size(client.limits.max_header_bytes);
+    builder
+        .http2()
+        .max_header_list_size(client.limits.max_header_bytes as u32)
+        .max_send_buf_size(STREAM_SEND_BUFFER)
+        .max_concurrent_streams(MAX_STREAMS);
+    let served = client.clone();
+    let service = service_fn(move |request: hyper::Request<_>| {
+        served.activity.begin_request(request.version() == Version::HTTP_2);
+        let serving = Serving(served.clone());
+        async move {
+            let response = forward(&serving.0, request).await;
+            Ok::<_, Infallible>(response.map(|payload| Download::new(payload, serving)))
+        }
+    });
+    let io = TokioIo::new(Metered::new(stream, client.activity.meter.clone()));
+    let mut connection = pin!(builder.serve_connection_with_upgrades(io, service));
+    let mut watchdog = Watchdog::new(client.limits);
+    let mut told_to_close = false;
+    client.waker.set(Some(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await));
+    poll_fn(|cx| {
+        loop {
+            // hyper has answered a malformed request already, and no error here is an upstream's.
+            if connection.as_mut().poll(cx).is_ready() {
+                return Poll::Ready(());
+            }
+            if told_to_close || !client.closing.get() {
+                match std::task::ready!(watchdog.poll(cx, &client.activity)) {
+                    Expiry::Idle if !told_to_close => {}
+                    Expiry::Idle | Expiry::Stuck => return Poll::Ready(()),
+                }
+            }
+            told_to_close = true;
+            connection.as_mut().graceful_shutdown();
+        }
+    })
+    .await;
+}

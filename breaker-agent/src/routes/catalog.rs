@@ -1,0 +1,194 @@
+//! Every upstream, endpoint and host name of one config. It never changes: a reload builds the next
+//! catalog from the last, and carries over the ids, counters, answers and pooled connections.
+
+use std::{collections::HashMap, net::IpAddr, sync::Arc};
+
+use arc_swap::ArcSwap;
+use breaker_core::{EndpointId, EndpointSpec, Layout, Range, Rotation, UpstreamId, UpstreamSpec};
+
+use super::{
+    counters::{Stops, UpstreamCounters},
+    endpoint::Endpoint,
+    upstream::{Route, Upstream},
+};
+use crate::{
+    config::{self, Config, Host},
+    net::{Connector, Dialer, Name},
+};
+
+pub struct Catalog {
+    pub config: Arc<Config>,
+    /// Sorted by name.
+    pub listed: Vec<Listed>,
+    /// What is counted for the addresses that no endpoint resolves to.
+    pub discovered: Arc<Stops>,
+    pub dialer: Dialer,
+    /// Each host name, with the endpoints that have it.
+    names: HashMap<String, (Arc<Name>, Vec<EndpointId>)>,
+    /// Each id's place in `listed`.
+    upstreams: HashMap<UpstreamId, usize>,
+    endpoints: HashMap<EndpointId, (usize, Arc<Endpoint>)>,
+    last_id: u32,
+}
+
+/// One upstream under this config.
+pub struct Listed {
+    pub upstream: Arc<Upstream>,
+    pub config: Arc<config::Upstream>,
+    pub endpoints: Vec<Arc<Endpoint>>,
+}
+
+impl Catalog {
+    pub fn first(config: Config, dialer: Dialer) -> Self {
+        Self::empty(config, dialer).fill(None)
+    }
+
+    /// An endpoint keeps its id for as long as its upstream's name and its URL stay the same.
+    pub fn next(&self, config: Config) -> Self {
+        let (discovered, last_id) = (self.discovered.clone(), self.last_id);
+        Self { discovered, last_id, ..Self::empty(config, self.dialer.clone()) }.fill(Some(self))
+    }
+
+    fn empty(config: Config, dialer: Dialer) -> Self {
+        let (listed, discovered, names, upstreams, endpoints, last_id) = Default::default();
+        let config = Arc::new(config);
+        Self { config, listed, discovered, dialer, names, upstreams, endpoints, last_id }
+    }
+
+    fn fill(mut self, before: Option<&Self>) -> Self {
+        let config = self.config.clone();
+        if let Some((Host::Name(host), _)) = &config.kernel.api_server {
+            self.add_name(host, before);
+        }
+        for upstream in &config.upstreams {
+            self.add_upstream(upstream, before);
+        }
+        self
+    }
+
+    fn add_name(&mut self, host: &str, before: Option<&Self>) -> &mut (Arc<Name>, Vec<EndpointId>) {
+        let known = before.and_then(|before| before.names.get(host)).map(|(name, _)| name.clone());
+        self.names.entry(host.into()).or_insert_with(|| (known.unwrap_or_default(), Vec::new()))
+    }
+
+    fn add_upstream(&mut self, config: &Arc<config::Upstream>, before: Option<&Self>) {
+        let old = before.and_then(|before| {
+            let place = before.listed.binary_search_by_key(&&config.name, |it| &it.config.name);
+            before.listed.get(place.ok()?)
+        });
+        let upstream = old.map(|old| old.upstream.clone()).unwrap_or_else(|| {
+            Arc::new(Upstream {
+                id: UpstreamId(self.next_id()),
+                route: ArcSwap::new(Route::new(config, Rotation::default())),
+                counters: Arc::new(UpstreamCounters::new(&config.name)),
+            })
+        });
+        let by_label: HashMap<_, _> = old
+            .iter()
+            .flat_map(|old| &old.endpoints)
+            .map(|endpoint| (&endpoint.connector.location.label, endpoint))
+            .collect();
+        let same_transport = old.is_some_and(|old| Connector::is_alike(config, &old.config));
+        let mut connect_to = Connector::factory(config, self.dialer.clone());
+        let (place, mut endpoints) = (self.listed.len(), Vec::new());
+        for config::Endpoint { location, fallback, policy } in &config.endpoints {
+            let old = by_label.get(&location.label);
+            let id = old.map_or_else(|| EndpointId(self.next_id()), |old| old.id);
+            let name = match &location.host {
+                Host::Ip(_) => None,
+                Host::Name(host) => {
+                    let (name, users) = self.add_name(host, before);
+                    users.push(id);
+                    Some(name.clone())
+                }
+            };
+            // The same connector means the same pooled connections.
+            let connector = old
+                .map(|old| old.connector.clone())
+                .filter(|connector| same_transport && connector.location == *location);
+            let endpoint = Arc::new(Endpoint {
+                id,
+                target: format!("{}:{}", config.name, location.label),
+                fallback: *fallback,
+                policy: policy.clone(),
+                connector: connector.unwrap_or_else(|| Arc::new(connect_to(location, name))),
+                upstream: upstream.counters.clone(),
+                state: old.map(|old| old.state.clone()).unwrap_or_default(),
+            });
+            self.endpoints.insert(id, (place, endpoint.clone()));
+            endpoints.push(endpoint);
+        }
+        self.upstreams.insert(upstream.id, place);
+        self.listed.push(Listed { upstream, config: config.clone(), endpoints });
+    }
+
+    fn next_id(&mut self) -> u32 {
+        self.last_id = self.last_id.wrapping_add(1);
+        self.last_id
+    }
+
+    /// What the model is to guard, with the addresses that the names have now.
+    pub fn layout(&self, per_pod: bool, gateway: bool) -> Layout {
+        let Config { defaults, kernel, kubernetes, .. } = &*self.config;
+        let upstream_spec = |Listed { upstream, config, endpoints }: &Listed| {
+            let endpoints = endpoints.iter().map(|endpoint| EndpointSpec {
+                id: endpoint.id,
+                fallback: endpoint.fallback,
+                probed: config.probe.is_some(),
+                policy: endpoint.policy.clone(),
+                addresses: endpoint.connector.addresses(),
+            });
+            let min_pool_size = config.min_pool_size;
+            UpstreamSpec { id: upstream.id, min_pool_size, endpoints: endpoints.collect() }
+        };
+        let mut never_refuse = kernel.never_refuse.clone();
+        if let Some((Host::Name(host), port)) = &kernel.api_server {
+            let range = |ip: IpAddr| Range { network: ip.into(), port: *port };
+            never_refuse.0.extend(self.names[host].0.ips().into_iter().map(range));
+        }
+        Layout {
+            upstreams: self.listed.iter().map(upstream_spec).collect(),
+            defaults: defaults.clone(),
+            discover: kernel.discover,
+            never_refuse,
+            quorum: per_pod.then_some(kubernetes.quorum),
+            gateway,
+        }
+    }
+
+    pub fn publish(&self, id: UpstreamId, rotation: Rotation) {
+        if let Some(Listed { upstream, config, .. }) =
+            self.upstreams.get(&id).map(|&it| &self.listed[it])
+        {
+            upstream.route.store(Route::new(config, rotation.map(|id| self.endpoint(id).cloned())));
+        }
+    }
+
+    pub fn endpoint(&self, id: EndpointId) -> Option<&Arc<Endpoint>> {
+        self.endpoints.get(&id).map(|(_, endpoint)| endpoint)
+    }
+
+    pub fn endpoints(&self) -> impl Iterator<Item = (&Listed, &Arc<Endpoint>)> + Clone {
+        self.listed.iter().flat_map(|listed| listed.endpoints.iter().map(move |it| (listed, it)))
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = (&String, &Arc<Name>)> {
+        self.names.iter().map(|(host, (name, _))| (host, name))
+    }
+
+    pub fn endpoints_named(&self, host: &str) -> impl Iterator<Item = &Arc<Endpoint>> {
+        let ids = self.names.get(host).into_iter().flat_map(|(_, ids)| ids);
+        ids.filter_map(|&id| self.endpoint(id))
+    }
+
+    /// Of the endpoints that share an address, the one whose upstream is first by name. The address
+    /// is counted under it.
+    pub fn owner(&self, ids: impl Iterator<Item = EndpointId>) -> Option<&Arc<Endpoint>> {
+        let first = ids.filter_map(|id| self.endpoints.get(&id)).min_by_key(|(place, _)| place);
+        first.map(|(_, endpoint)| endpoint)
+    }
+
+    pub fn stops_of<'a>(&'a self, owner: Option<&'a Arc<Endpoint>>) -> &'a Stops {
+        owner.map_or(&self.discovered, |endpoint| &endpoint.upstream.stops)
+    }
+}

@@ -1,0 +1,90 @@
+//! What is counted for the metrics. The hot paths reach these with no label look-up, and they
+//! survive a reload.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use breaker_core::{Fault, Observation};
+use prometheus::{Histogram, HistogramOpts};
+
+const CLASSES: [&str; 7] =
+    ["success", "network_error", "timeout", "http_4xx", "http_429", "http_5xx", "void"];
+const LATENCY_BUCKETS: [f64; 10] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0];
+
+#[derive(Debug)]
+pub struct UpstreamCounters {
+    /// Requests so far, which is whose turn it is.
+    pub turn: AtomicUsize,
+    pub in_flight: AtomicUsize,
+    /// Outcomes that are on their way to the model.
+    pub unapplied: AtomicUsize,
+    pub shed: AtomicU64,
+    pub retries: AtomicU64,
+    pub stops: Stops,
+    pub latency: Histogram,
+}
+
+impl UpstreamCounters {
+    pub fn new(name: &str) -> Self {
+        let options = HistogramOpts::new(
+            "breaker_upstream_latency_seconds",
+            "From the start of a proxied attempt to its response headers.",
+        );
+        let options = options.const_label("upstream", name).buckets(LATENCY_BUCKETS.into());
+        let latency = Histogram::with_opts(options).expect("the name and the buckets are valid");
+        let (turn, in_flight, unapplied, shed, retries, stops) = Default::default();
+        Self { turn, in_flight, unapplied, shed, retries, stops, latency }
+    }
+}
+
+/// What the circuits of one upstream, or of all discovered addresses, have seen and stopped.
+#[derive(Debug, Default)]
+pub struct Stops {
+    pub proxy: Layer,
+    pub connect: Layer,
+    pub xdp: Layer,
+    pub failed_handshakes: Outcomes,
+}
+
+#[derive(Debug, Default)]
+pub struct Layer {
+    pub stopped: AtomicU64,
+    /// Let by only because enforcement is off.
+    pub would_stop: AtomicU64,
+    /// Of those, the ones that then succeeded.
+    pub wrongly: AtomicU64,
+}
+
+impl Stops {
+    pub fn layers(&self) -> [(&'static str, &Layer); 3] {
+        [("proxy", &self.proxy), ("connect", &self.connect), ("xdp", &self.xdp)]
+    }
+}
+
+/// Attempts, by class.
+#[derive(Debug, Default)]
+pub struct Outcomes([AtomicU64; CLASSES.len()]);
+
+impl Outcomes {
+    pub fn count(&self, observation: &Observation) {
+        match observation {
+            Observation::Success => _ = self.0[0].fetch_add(1, Relaxed),
+            Observation::Fault(fault) => self.count_fault(fault),
+            Observation::Void => _ = self.0[6].fetch_add(1, Relaxed),
+        }
+    }
+
+    pub fn count_fault(&self, fault: &Fault) {
+        let class = match fault.status() {
+            None if fault.is_timeout() => 2,
+            None => 1,
+            Some(429) => 4,
+            Some(400..500) => 3,
+            Some(_) => 5,
+        };
+        self.0[class].fetch_add(1, Relaxed);
+    }
+
+    pub fn by_class(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        CLASSES.into_iter().zip(self.0.iter().map(|count| count.load(Relaxed)))
+    }
+}

@@ -1,0 +1,104 @@
+//! One endpoint: how to reach it, what the model has published about it, and its counters.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{
+            AtomicU32, AtomicU64, AtomicUsize,
+            Ordering::{Relaxed, Release},
+        },
+    },
+};
+
+use arc_swap::ArcSwapOption;
+use breaker_core::{EndpointId, EndpointPlan, Policy, Stamp, Time, TrialSlot};
+use tokio::net::TcpStream;
+
+use super::counters::{Outcomes, UpstreamCounters};
+use crate::net::{self, Connector, Failure};
+
+/// A reload makes a new one, with the same id and state.
+pub struct Endpoint {
+    pub id: EndpointId,
+    /// `name:url`
+    pub target: String,
+    pub fallback: bool,
+    pub policy: Arc<Policy>,
+    pub connector: Arc<Connector>,
+    pub upstream: Arc<UpstreamCounters>,
+    pub state: Arc<EndpointState>,
+}
+
+#[derive(Default)]
+pub struct EndpointState {
+    generation: AtomicU32,
+    /// Its addresses whose circuits are not Closed, if there are any.
+    tripped: ArcSwapOption<Vec<SocketAddr>>,
+    /// When the trial slot was last claimed.
+    last_claim: AtomicU64,
+    successes: AtomicU64,
+    /// Requests still awaited for clients that have hung up.
+    pub orphans: AtomicUsize,
+    pub outcomes: Outcomes,
+    pub probes_passed: AtomicU64,
+    pub probes_failed: AtomicU64,
+    /// By the state entered.
+    pub transitions: [AtomicU64; 3],
+    /// Connections that the kernel refused and counted under it.
+    pub refused: AtomicU64,
+}
+
+impl Endpoint {
+    pub async fn dial(&self) -> Result<(TcpStream, SocketAddr), Failure> {
+        let has_tripped = |address| self.state.has_tripped(address);
+        net::dial(&self.connector, self.policy.connect_timeout, has_tripped).await
+    }
+}
+
+impl EndpointState {
+    pub fn publish(&self, EndpointPlan { generation, tripped }: EndpointPlan) {
+        self.generation.store(generation, Relaxed);
+        self.tripped.store((!tripped.is_empty()).then(|| tripped.into()));
+    }
+
+    pub fn has_tripped(&self, address: SocketAddr) -> bool {
+        self.tripped.load().as_ref().is_some_and(|tripped| tripped.contains(&address))
+    }
+
+    /// Of the requests that race for the slot, the swap picks one.
+    pub fn claim_trial(&self, slot: TrialSlot, now: Time) -> Option<Stamp> {
+        // A request that is being retried may hold the terms of a generation that is over.
+        let is_current = self.generation.load(Relaxed) == slot.generation;
+        let claim = |last| (is_current && slot.is_free(Time(last), now)).then_some(now.0);
+        self.last_claim.fetch_update(Relaxed, Relaxed, claim).ok()?;
+        Some(Stamp { generation: slot.generation, trial: Some(now) })
+    }
+
+    /// The circuit takes it in with the next failure. A late one is dropped.
+    pub fn count_success(&self, generation: u32) {
+        if self.generation.load(Relaxed) == generation {
+            self.successes.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn successes(&self) -> u64 {
+        self.successes.load(Relaxed)
+    }
+}
+
+/// While this lives, the upstream's route may be about to change.
+pub struct Unapplied(Arc<UpstreamCounters>);
+
+impl Unapplied {
+    pub fn new(endpoint: &Endpoint) -> Self {
+        endpoint.upstream.unapplied.fetch_add(1, Relaxed);
+        Self(endpoint.upstream.clone())
+    }
+}
+
+impl Drop for Unapplied {
+    fn drop(&mut self) {
+        self.0.unapplied.fetch_sub(1, Release);
+    }
+}

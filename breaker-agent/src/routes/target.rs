@@ -1,0 +1,68 @@
+//! What an operator means by a target.
+
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
+
+use breaker_core::Tables;
+
+use super::{
+    catalog::{Catalog, Listed},
+    endpoint::Endpoint,
+};
+use crate::config::{Environment, Host, Location, nearest, redact};
+
+/// An address, or some endpoints with their addresses.
+pub struct Selection<'a> {
+    /// The target, tidied and without credentials.
+    pub name: String,
+    pub address: Option<SocketAddr>,
+    pub endpoints: Vec<(&'a Listed, &'a Arc<Endpoint>)>,
+}
+
+impl Selection<'_> {
+    pub fn addresses(&self, tables: &Tables) -> BTreeSet<SocketAddr> {
+        let listed = self.endpoints.iter().flat_map(|(_, it)| tables.addresses_of(it.id));
+        listed.copied().chain(self.address).collect()
+    }
+}
+
+/// Besides `name`, `name:url` and `ip:port`, takes what an application's error message shows: a
+/// bare URL or host. The error is a sentence for the operator.
+pub fn select<'a>(catalog: &'a Catalog, target: &str) -> Result<Selection<'a>, String> {
+    let target = target.trim();
+    if let Ok(address) = target.parse::<SocketAddr>() {
+        let address = SocketAddr::new(address.ip().to_canonical(), address.port());
+        let (name, endpoints) = (address.to_string(), Vec::new());
+        return Ok(Selection { name, address: Some(address), endpoints });
+    }
+    let locate = |text: &str| Location::parse(&redact(text), &Environment::default()).ok();
+    let (name, url) =
+        target.split_once(':').map_or((target, None), |(name, url)| (name, Some(url)));
+    // A label that holds `${NAME}` does not parse, and is compared as it is.
+    let label = url.map(|url| locate(url).map_or(url.to_owned(), |location| location.label));
+    let by_name = |(listed, endpoint): &(&Listed, &Arc<Endpoint>)| {
+        listed.config.name.to_lowercase() == name.to_lowercase()
+            && label.as_ref().is_none_or(|label| *label == endpoint.connector.location.label)
+    };
+    let place = locate(target);
+    let by_host = |(_, endpoint): &(&Listed, &Arc<Endpoint>)| {
+        let own = &endpoint.connector.location;
+        match (&place, &own.host) {
+            (Some(place), _) => place.host == own.host && place.port == own.port,
+            (None, Host::Name(host)) => host.eq_ignore_ascii_case(target),
+            (None, Host::Ip(ip)) => target.parse() == Ok(*ip),
+        }
+    };
+    let mut endpoints: Vec<_> = catalog.endpoints().filter(by_name).collect();
+    if endpoints.is_empty() {
+        endpoints.extend(catalog.endpoints().filter(by_host));
+    }
+    if endpoints.is_empty() {
+        let known = catalog.endpoints().flat_map(|(listed, it)| [&*listed.config.name, &it.target]);
+        let hint = nearest(&redact(target), known).map_or(
+            "a target is a name, name:url or ip:port, as `status` lists them".into(),
+            |name| format!("did you mean {name}?"),
+        );
+        return Err(format!("no upstream or endpoint is called {:?}; {hint}", redact(target)));
+    }
+    Ok(Selection { name: redact(target), address: None, endpoints })
+}

@@ -1,0 +1,56 @@
+//! One upstream, and the route that its requests take now.
+
+use std::sync::{
+    Arc, OnceLock,
+    atomic::Ordering::{Acquire, Relaxed},
+};
+
+use arc_swap::ArcSwap;
+use breaker_core::{Rotation, UpstreamId};
+use bytes::Bytes;
+
+use super::{counters::UpstreamCounters, endpoint::Endpoint};
+use crate::config;
+
+/// It lasts for as long as its name stays in the config.
+pub struct Upstream {
+    pub id: UpstreamId,
+    pub route: ArcSwap<Route>,
+    pub counters: Arc<UpstreamCounters>,
+}
+
+pub struct Route {
+    pub config: Arc<config::Upstream>,
+    pub rotation: Rotation<Arc<Endpoint>>,
+    /// The text of its 503, written when it is first needed.
+    pub rejection: OnceLock<Bytes>,
+}
+
+impl Route {
+    pub fn new(config: &Arc<config::Upstream>, rotation: Rotation<Arc<Endpoint>>) -> Arc<Self> {
+        Arc::new(Self { config: config.clone(), rotation, rejection: OnceLock::new() })
+    }
+}
+
+impl Upstream {
+    /// Whether an outcome has been reported that the route does not reflect yet.
+    pub fn has_unapplied(&self) -> bool {
+        self.counters.unapplied.load(Acquire) > 0
+    }
+
+    /// `None` if `most` requests are in flight already.
+    pub fn enter(&self, most: usize) -> Option<InFlight> {
+        let one_more = |count| (count < most).then_some(count + 1);
+        self.counters.in_flight.fetch_update(Relaxed, Relaxed, one_more).ok()?;
+        Some(InFlight(self.counters.clone()))
+    }
+}
+
+/// One of an upstream's `max_in_flight`.
+pub struct InFlight(Arc<UpstreamCounters>);
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.0.in_flight.fetch_sub(1, Relaxed);
+    }
+}

@@ -1,0 +1,127 @@
+//! The agent's state at one moment, for status, metrics and `exec`'s summary.
+//!
+//! The control loop makes one when it is asked, and a reader then takes as long as it likes.
+//! Publishing one after every event was rejected, since most are never read.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    net::SocketAddr,
+    sync::Arc,
+};
+
+use breaker_common::{Caller, CallerRecord, Vitals};
+use breaker_core::{AddressReport, PodId, Scope, Tables, Time};
+use tokio::sync::watch;
+
+use crate::{api, clock::Moment, routes::Catalog};
+
+pub struct Snapshot {
+    pub moment: Moment,
+    pub tables: Tables,
+    pub catalog: Arc<Catalog>,
+    pub condition: Condition,
+    pub pods: PodNames,
+    /// `None` if the proxy runs alone.
+    pub kernel: Option<Kernel>,
+}
+
+/// What the control loop publishes as it goes, so that readers need no snapshot for it.
+#[derive(Clone)]
+pub struct Published {
+    pub journal: watch::Receiver<VecDeque<api::Event>>,
+    pub history: watch::Receiver<VecDeque<api::Sample>>,
+}
+
+/// How the agent itself is doing.
+#[derive(Clone, Debug, Default)]
+pub struct Condition {
+    pub started: Time,
+    pub attachment: Attachment,
+    /// Why the file on disk is not the config that is running.
+    pub config_error: Option<String>,
+    pub reloads_applied: u64,
+    pub reloads_failed: u64,
+    pub troubles: BTreeMap<Part, String>,
+}
+
+/// Where the hooks are.
+#[derive(Clone, Debug, Default)]
+pub struct Attachment {
+    pub cgroup: Option<String>,
+    pub per_pod: bool,
+    pub interfaces: Vec<String>,
+}
+
+/// A part without which the agent runs on, but guards less than it was asked to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Cgroup,
+    PodWatch,
+    PodCgroups,
+}
+
+/// What the hooks have counted, and what their maps hold.
+pub struct Kernel {
+    pub vitals: Vitals,
+    pub rule_count: usize,
+    pub map_errors: u64,
+    /// The rules that the kernel had no room for.
+    pub unwritten: BTreeSet<(SocketAddr, Scope)>,
+    /// How often each address that has tripped was refused, and would have been.
+    pub refusals: HashMap<SocketAddr, (u64, u64)>,
+    /// An address that is not in `refusals` has not been refused since then.
+    pub complete_since: Time,
+    pub callers: Vec<(Caller, CallerRecord)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Enrolment {
+    /// `namespace/name`
+    pub name: String,
+    pub workload: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PodNames {
+    pub enrolled: HashMap<PodId, Enrolment>,
+    /// A refusal can still be explained after its pod is gone. The oldest comes first.
+    pub departed: VecDeque<(PodId, String)>,
+}
+
+impl PodNames {
+    pub fn who(&self, scope: Scope) -> api::Who {
+        match scope {
+            Scope::Shared => api::Who::default(),
+            Scope::Pod(pod) => api::Who { pod: Some(self.name(pod)), netns: None },
+            Scope::Namespace(cookie) => api::Who { pod: None, netns: Some(cookie) },
+        }
+    }
+
+    fn name(&self, pod: PodId) -> String {
+        let departed = || self.departed.iter().rfind(|(id, _)| *id == pod).map(|(_, name)| name);
+        let known = self.enrolled.get(&pod).map(|pod| &pod.name).or_else(departed);
+        known.cloned().unwrap_or_else(|| format!("cgroup {}", pod.0))
+    }
+}
+
+impl Snapshot {
+    pub fn is_enforcing(&self) -> bool {
+        self.catalog.config.is_enabled() && !self.tables.is_paused()
+    }
+
+    pub fn address_reports(&self, at: SocketAddr) -> impl Iterator<Item = AddressReport<'_>> {
+        breaker_core::address_reports(&self.tables, at, self.moment.now)
+    }
+
+    pub fn is_refusing(&self, AddressReport { address, scope, rule, .. }: &AddressReport) -> bool {
+        self.kernel.as_ref().is_some_and(|kernel| !kernel.unwritten.contains(&(*address, *scope)))
+            && rule.enabled
+            && !self.tables.is_paused()
+            && rule.refuses(self.moment.now)
+    }
+
+    /// How often the kernel has refused the address, and would have.
+    pub fn refusals(&self, at: SocketAddr) -> (u64, u64) {
+        self.kernel.as_ref().and_then(|kernel| kernel.refusals.get(&at)).copied().unwrap_or((0, 0))
+    }
+}

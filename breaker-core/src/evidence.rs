@@ -1,0 +1,153 @@
+//! What handshakes prove about one address, in one scope. `docs/circuits.md` states the rules.
+//!
+//! curl, git and cargo make too few connections to trip a circuit by their endings alone, so
+//! waiting counts too. Counting each waiting handshake was rejected: a crowd would trip the circuit
+//! in a blip that all of them would have outlasted, and says no more about the length of an outage
+//! than a lone client does.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use crate::{Cause, Circuit, Fault, Handshake, Observation, Policy, Stamp, Successes, Time};
+
+/// Only the oldest waiting handshake is ever counted. The others are kept to take its place, and
+/// one that is left out reports itself again at its next retransmission.
+const MAX_WAITING: usize = 64;
+/// The kernel gives a handshake up after 127 s by default. One that seems older was lost sight of.
+const LONGEST_HANDSHAKE: Duration = Duration::from_secs(180);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Evidence {
+    circuit: Circuit,
+    /// By start and id. Each of them could still change the circuit.
+    waiting: BTreeMap<(Time, u64), Waiter>,
+    /// When the waiting handshakes last counted as a failure.
+    last_counted: Time,
+    last_success: Time,
+    /// When a handshake was last reported.
+    active: Time,
+}
+
+#[derive(Clone, Debug)]
+struct Waiter {
+    stamp: Stamp,
+    /// Its waiting has been counted, so a slow ending adds nothing.
+    counted: bool,
+}
+
+impl Evidence {
+    pub fn new(policy: Arc<Policy>, seed: u64, now: Time) -> Self {
+        Self {
+            circuit: Circuit::new(policy, seed, now),
+            waiting: BTreeMap::new(),
+            last_counted: Time::default(),
+            last_success: Time::default(),
+            active: now,
+        }
+    }
+
+    pub fn circuit(&self) -> &Circuit {
+        &self.circuit
+    }
+
+    /// Changes the circuit for a reason other than a handshake.
+    pub fn change_circuit(&mut self, change: impl FnOnce(&mut Circuit)) {
+        change(&mut self.circuit);
+        self.drop_answered();
+    }
+
+    pub fn active(&self) -> Time {
+        self.active
+    }
+
+    /// When the oldest handshake that still counts began.
+    pub fn waiting_since(&self) -> Option<Time> {
+        self.waiting.first_key_value().map(|(&(started, _), _)| started)
+    }
+
+    /// When the waiting handshakes next count as a failure.
+    pub fn due(&self) -> Option<Time> {
+        let since = self.waiting_since()?.max(self.last_counted);
+        Some(since + self.circuit.policy().connect_timeout)
+    }
+
+    pub fn on_successes(&mut self, successes: Successes, now: Time) {
+        self.circuit.on_successes(successes.total, now);
+        self.last_success = self.last_success.max(successes.latest);
+        self.drop_answered();
+    }
+
+    pub fn on_pending(&mut self, handshake: &Handshake, stamp: Stamp, now: Time) {
+        self.active = now;
+        let waiter = Waiter { stamp, counted: false };
+        self.waiting.entry((handshake.started, handshake.id)).or_insert(waiter);
+        self.drop_answered();
+        if self.waiting.len() > MAX_WAITING {
+            self.waiting.pop_last();
+        }
+    }
+
+    /// Counts the waiting handshakes as one failure if that is due, and returns it.
+    pub fn count_waiting(&mut self, now: Time) -> Option<Fault> {
+        self.waiting.retain(|&(started, _), _| now.since(started) <= LONGEST_HANDSHAKE);
+        self.due().filter(|&due| due <= now)?;
+        let oldest = self.waiting.values_mut().next()?;
+        oldest.counted = true;
+        (self.last_counted, self.active) = (now, now);
+        self.circuit.on_outcome(oldest.stamp, &Observation::Fault(Fault::CONNECT_TIMEOUT), now);
+        self.drop_answered();
+        Some(Fault::CONNECT_TIMEOUT)
+    }
+
+    /// Says whether the handshake's waiting had been counted.
+    pub fn on_ended(
+        &mut self,
+        handshake: &Handshake,
+        stamp: Stamp,
+        observation: &Observation,
+        now: Time,
+    ) -> bool {
+        self.active = now;
+        let waiter = self.waiting.remove(&(handshake.started, handshake.id));
+        let counted = waiter.is_some_and(|waiter| waiter.counted);
+        let answered = self.last_success > handshake.started;
+        let observation = match observation {
+            Observation::Fault(fault) if fault.is_timeout() && (counted || answered) => {
+                &Observation::Void
+            }
+            observation => observation,
+        };
+        let is_trial = stamp.trial.is_some() && self.circuit.heeds(stamp);
+        match observation {
+            // It is in the kernel's total already, and says more only to a circuit that is open.
+            Observation::Success if !is_trial => {
+                if self.circuit.cause().fault().is_some_and(Fault::is_timeout) {
+                    self.circuit.recover(Cause::HandshakeCompleted, now);
+                }
+            }
+            _ => self.circuit.on_outcome(stamp, observation, now),
+        }
+        self.drop_answered();
+        counted
+    }
+
+    /// Somebody on the same path got through, without the hooks counting it.
+    pub fn on_reached(&mut self, cause: Cause, now: Time) {
+        self.last_success = now;
+        let stamp = Stamp { generation: self.circuit.generation(), trial: None };
+        self.circuit.on_outcome(stamp, &Observation::Success, now);
+        self.circuit.recover(cause, now);
+        self.drop_answered();
+    }
+
+    pub fn forget_waiting(&mut self) {
+        self.waiting.clear();
+    }
+
+    /// If others got through since a handshake began, it met a lost packet or a full backlog.
+    fn drop_answered(&mut self) {
+        let Self { waiting, circuit, last_success, .. } = self;
+        waiting.retain(|&(started, _), waiter| {
+            started >= *last_success && circuit.heeds(waiter.stamp)
+        });
+    }
+}

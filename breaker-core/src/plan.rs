@@ -1,0 +1,200 @@
+//! What should hold, as pure functions of the tables and the time: each address's rule for the
+//! kernel, each endpoint's health for its pool, and which addresses the agent should dial.
+//!
+//! Endpoints and addresses each read only the other's own circuits, never what was derived from
+//! them, so nothing here has to be repeated until it settles.
+
+use std::{cmp::Reverse, net::SocketAddr, time::Duration};
+
+use crate::{
+    Cause, Circuit, EndpointId, Pass, Refuse, Report, Scope, State, Tables, Time, TrialSlot,
+    address::Address, circuit::SLOT_GRACE, is_public, rotation::Health,
+};
+
+/// Rechecks begin this long before a waiting handshake could be cut. With the default settings the
+/// agent then dials at 8.5 s and 9.5 s, and sees the end of an outage that the client, whose next
+/// SYN is not due yet, would outlast.
+const RECHECK_LEAD: Duration = Duration::from_millis(1_500);
+
+/// What the kernel is to do about one address, in one scope.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rule {
+    pub generation: u32,
+    /// `None` while Closed. After it, admit one trial at a time; a trial from before it is over.
+    pub open_until: Option<Time>,
+    /// Refuse until then on behalf of the endpoints, with no trial after.
+    pub held_until: Option<Time>,
+    /// If set, a server that starts to listen on this host after that time is let through at once.
+    pub new_listeners_after: Option<Time>,
+    /// For how long a trial that never reports keeps the slot.
+    pub trial_ttl: Duration,
+    /// A waiting handshake is not cut before it has itself waited this long.
+    pub cut_after: Duration,
+    pub enabled: bool,
+    /// It is watched, but never refused.
+    pub exempt: bool,
+    /// An operator opened it, which beats any caller's own experience.
+    pub forced: bool,
+}
+
+impl Rule {
+    pub fn refuses(&self, now: Time) -> bool {
+        !self.exempt && self.open_until.max(self.held_until).is_some_and(|until| now < until)
+    }
+}
+
+/// One address in one scope, as an operator sees it.
+#[derive(Debug)]
+pub struct AddressReport<'a> {
+    pub address: SocketAddr,
+    pub scope: Scope,
+    pub circuit: &'a Circuit,
+    pub rule: Rule,
+    /// The circuit's own report, with its endpoints' cause if only they have it refused.
+    pub report: Report,
+}
+
+/// The shared scope comes first, and then each pod and namespace that has a circuit.
+pub fn address_reports(
+    tables: &Tables,
+    at: SocketAddr,
+    now: Time,
+) -> impl Iterator<Item = AddressReport<'_>> {
+    tables.addresses.get(at).into_iter().flat_map(move |address| {
+        let policy = address.policy();
+        let exempt = policy.refuse == Refuse::Never || tables.settings.never_refuse.covers(at);
+        let admits_new_listeners = policy.recheck || address.endpoints().is_empty();
+        address.scopes().map(move |(scope, evidence)| {
+            let circuit = evidence.circuit();
+            let can_be_held = scope == Scope::Shared && !exempt;
+            let hold = can_be_held.then(|| hold(tables, at, address, now)).flatten();
+            let forced = circuit.forced() == Some(State::Open);
+            let rule = Rule {
+                generation: circuit.generation(),
+                open_until: circuit.trials_from(),
+                held_until: hold.as_ref().map(|hold| hold.until),
+                new_listeners_after: (admits_new_listeners && !forced)
+                    .then(|| circuit.opened_at().unwrap_or(Time::NEVER)),
+                trial_ttl: policy.connect_timeout + SLOT_GRACE,
+                cut_after: policy.cut_after(),
+                enabled: policy.enabled,
+                exempt,
+                forced: forced || hold.as_ref().is_some_and(|hold| hold.forced),
+            };
+            let mut report = circuit.report(now);
+            if let Some(hold) = hold.filter(|_| report.state != State::Open) {
+                report.cause = Cause::EndpointOpen(hold.cause.clone().into());
+                report.retry_at = Some(hold.until).filter(|&until| until != Time::NEVER);
+            }
+            AddressReport { address: at, scope, circuit, rule, report }
+        })
+    })
+}
+
+/// A refusal of an address on behalf of its endpoints.
+struct Hold<'a> {
+    until: Time,
+    forced: bool,
+    cause: &'a Cause,
+}
+
+/// `Some` if all the address's endpoints are Open, and that may be held against it.
+fn hold<'a>(tables: &'a Tables, at: SocketAddr, address: &Address, now: Time) -> Option<Hold<'a>> {
+    if address.circuit().forced() == Some(State::Closed) {
+        return None;
+    }
+    let shared_with_strangers = match address.policy().refuse {
+        Refuse::Open => false,
+        Refuse::Auto => is_public(at.ip()),
+        Refuse::Unreachable | Refuse::Never => true,
+    };
+    let holds = |endpoint: &&Circuit| {
+        // A gateway sees no handshakes, so a probe that cannot connect stands in for them.
+        let allowed =
+            !shared_with_strangers || (tables.settings.gateway && endpoint.probes_cannot_connect());
+        // One pod's bad requests must not shut out the node, and a pod that got through knows
+        // better than the agent's probe.
+        let speaks_for_all = !tables.quorum.tells_pods_apart()
+            || endpoint.forced().is_some()
+            || (endpoint.probes_fail() && endpoint.opened_at() > Some(address.pod_reached()));
+        allowed && speaks_for_all
+    };
+    let cause = tables.endpoint_circuit(*address.endpoints().first()?)?.cause();
+    let mut hold = Hold { until: Time::NEVER, forced: true, cause };
+    for &id in address.endpoints() {
+        let endpoint = tables.endpoint_circuit(id).filter(holds)?;
+        hold.until = hold.until.min(endpoint.open_until().filter(|&until| now < until)?);
+        hold.forced &= endpoint.forced().is_some();
+    }
+    Some(hold)
+}
+
+/// From when the agent should dial the address itself, if at all.
+pub(crate) fn recheck_from(tables: &Tables, address: &Address) -> Option<Time> {
+    let policy = address.policy();
+    if !policy.recheck {
+        return None;
+    }
+    if address.circuit().opened_at().is_some() || tables.quorum.verdict(address).is_some() {
+        return Some(Time::default());
+    }
+    Some(address.shared().waiting_since()? + policy.cut_after().saturating_sub(RECHECK_LEAD))
+}
+
+/// The worse of two: the endpoint's own circuit, and that of its healthiest address.
+pub fn endpoint_report(tables: &Tables, id: EndpointId, now: Time) -> Option<Report> {
+    let endpoint = tables.services.endpoint(id)?;
+    let own = endpoint.circuit.report(now);
+    let retry_at = |report: &Report| report.retry_at.unwrap_or(Time::NEVER);
+    // Of two Closed circuits, the one that closed later explains the state.
+    let rank = |report: &Report| {
+        (report.state, if report.state == State::Closed { report.since } else { retry_at(report) })
+    };
+    let addresses = endpoint.addresses.iter();
+    // An address that has no route stays Closed only because nobody can try it.
+    let healthiest = addresses
+        .filter_map(|&at| Some((at, tables.addresses.get(at)?.circuit().report(now))))
+        .min_by_key(|(at, report)| {
+            let unroutable = tables.addresses.unroutable().contains(at);
+            (unroutable, report.state, retry_at(report), Reverse(report.since))
+        });
+    Some(match healthiest {
+        Some((at, report))
+            if report.cause != Cause::Initial
+                && rank(&report) > rank(&own)
+                && !(own.forced && own.state == State::Closed) =>
+        {
+            Report { cause: Cause::Address(at, report.cause.into()), ..report }
+        }
+        _ => own,
+    })
+}
+
+/// What the endpoint's pool needs to know of it. `report` is its [`endpoint_report`].
+pub(crate) fn health(
+    tables: &Tables,
+    id: EndpointId,
+    report: &Report,
+    now: Time,
+) -> Option<Health> {
+    let endpoint = tables.services.endpoint(id)?;
+    let (circuit, policy) = (&endpoint.circuit, endpoint.circuit.policy());
+    let (generation, enforced) = (circuit.generation(), policy.enabled && !tables.is_paused());
+    let pass = match circuit.trials_from() {
+        _ if report.state == State::Open => None,
+        None => Some(Pass::Free(generation)),
+        Some(from) => circuit.awaits_trial(now).then(|| {
+            Pass::Trial(TrialSlot { generation, from, ttl: circuit.slot_ttl(), enforced })
+        }),
+    };
+    Some(Health {
+        fallback: endpoint.fallback,
+        enforced,
+        state: report.state,
+        pass,
+        cause: report.cause.clone(),
+        retry_at: report.retry_at,
+        reset_timeout: policy.reset_timeout,
+        max_retry_after: policy.max_retry_after,
+    })
+}
