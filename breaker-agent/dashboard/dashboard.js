@@ -4,22 +4,22 @@
  * The parts of `api.rs` that the page reads.
  * @typedef {"closed" | "open" | "half_open"} State
  * @typedef {{state: State, reason: string, retry_in_ms: number | null, forced: boolean}} Circuit
- * @typedef {Circuit & {address: string, pod?: string, refusing: boolean, refused: number, would_refuse: number}} Address
+ * @typedef {Circuit & {address: string, pod?: string, netns?: number, refusing: boolean, refused: number, would_refuse: number}} Address
  * @typedef {Circuit & {url: string, pool: string, active: boolean, dns?: string, addresses: Address[]}} Endpoint
  * @typedef {{name: string, listen: string | null, rejected: number, would_reject: number, endpoints: Endpoint[]}} Upstream
  * @typedef {{enforcing: boolean, paused: boolean, version: string, now: string, started: string,
- *   config_error: string | null, cgroup: string | null, xdp: string[], http_control: boolean,
+ *   config_error: string | null, problems: string[], cgroup: string | null, xdp: string[], http_control: boolean,
  *   upstreams: Upstream[], discovered: Address[]}} Status
- * @typedef {{id: number, at: string, kind: string, target?: string, pod?: string, from?: State, to?: State, reason: string}} Entry
+ * @typedef {{id: number, at: string, kind: string, target?: string, pod?: string, netns?: number, from?: State, to?: State, reason: string}} Entry
  * @typedef {{at: string, stopped: number, would_stop: number}} Sample
  *
  * One line of the table. `target` is what a command on it names.
- * @typedef {{kind: string, name: string, detail: string, target?: string, pod?: string,
+ * @typedef {{kind: string, name: string, detail: string, target?: string, who?: string,
  *   circuit?: Circuit, refusing?: boolean, stopped?: number, would?: number}} Row
  */
 
 const POLL_MS = 1000;
-const PATIENCE_MS = 4000;
+const TIMEOUT_MS = 4000;
 /** What the agent's history holds. */
 const MAX_SPAN_MS = 15 * 60_000;
 const SAMPLE_MS = 5000;
@@ -58,6 +58,12 @@ function setBanner(id, text) {
   setText(part(id), text ?? "");
 }
 
+/** Whose circuit it is. Empty for everyone's. @param {{pod?: string, netns?: number}} caller */
+function who({ pod, netns }) {
+  if (pod) return `pod ${pod}`;
+  return netns ? `network namespace ${netns}` : "";
+}
+
 /** @param {number} ms */
 function duration(ms) {
   const seconds = Math.ceil(ms / 1000);
@@ -66,7 +72,7 @@ function duration(ms) {
 
 /** @param {string} path @param {RequestInit} [options] */
 async function call(path, options) {
-  const response = await fetch(`api/${path}`, { ...options, signal: AbortSignal.timeout(PATIENCE_MS) });
+  const response = await fetch(`api/${path}`, { ...options, signal: AbortSignal.timeout(TIMEOUT_MS) });
   const body = await response.json();
   if (!response.ok) throw new Error(body.error, { cause: response.status });
   return body;
@@ -88,8 +94,8 @@ async function command(path, body = {}) {
 
 /** @param {Address} address @returns {Row} */
 function addressRow(address) {
-  const { address: name, pod, refusing, refused: stopped, would_refuse: would } = address;
-  return { kind: "address", name, detail: pod ? `pod ${pod}` : "", target: name, pod, circuit: address, refusing, stopped, would };
+  const { address: name, refusing, refused: stopped, would_refuse: would } = address;
+  return { kind: "address", name, detail: who(address), target: name, who: who(address), circuit: address, refusing, stopped, would };
 }
 
 /** @param {Upstream} upstream @returns {Row[]} */
@@ -119,13 +125,13 @@ function groups(status) {
 }
 
 /** @param {Row} row */
-function newLine({ kind, target, pod }) {
+function newLine({ kind, target, who: caller }) {
   const line = make("tr", kind);
   line.append(...["target", "state", "why", "number", "number", "", "controls"].map((name) => make("td", name)));
   line.cells[0].append(make("span", "name"), make("span", "detail"));
   /** @type {[string, string, object][]} */
   const actions = [["Force open", "force", { state: "open" }], ["Force closed", "force", { state: "closed" }], ["Reset", "reset", {}]];
-  for (const [label, path, body] of target && !pod ? actions : []) {
+  for (const [label, path, body] of target && !caller ? actions : []) {
     const button = make("button", "", label);
     button.ariaLabel = `${label} ${target}`;
     button.addEventListener("click", () => command(path, { target, ...body }));
@@ -176,16 +182,16 @@ function drawCircuits(status) {
   const all = groups(status);
   const wanted = part("filter").value.trim().toLowerCase();
   /** @param {Row} row */
-  const matches = (row) => `${row.target} ${row.pod ?? ""}`.toLowerCase().includes(wanted);
+  const matches = (row) => `${row.target} ${row.who ?? ""}`.toLowerCase().includes(wanted);
   const rows = all.flatMap(([head, ...rest]) => {
     const kept = matches(head) ? rest : rest.filter(matches);
     return kept.length > 0 ? [head, ...kept] : [];
   });
-  const changes = Map.groupBy(events.filter((event) => event.to), (event) => `${event.target} ${event.pod}`);
+  const changes = Map.groupBy(events.filter((event) => event.to), (event) => `${event.target} ${who(event)}`);
   const [now, kept, body] = [Date.parse(status.now), lines, part("circuits")];
   lines = new Map();
   for (const row of rows.slice(0, MAX_ROWS)) {
-    const circuit = `${row.target} ${row.pod}`;
+    const circuit = `${row.target} ${row.who ?? ""}`;
     // An address is listed under each endpoint that shares it.
     let key = circuit;
     while (lines.has(key)) key += "+";
@@ -235,11 +241,11 @@ function drawRefusals(totals) {
 }
 
 function drawEvents() {
-  const shown = events.slice(-SHOWN_EVENTS).toReversed().map(({ at, kind, target, pod, to, reason }) => {
+  const shown = events.slice(-SHOWN_EVENTS).toReversed().map(({ at, kind, target, to, reason, ...caller }) => {
     const line = make("tr", "");
     line.append(
       make("td", "", new Date(at).toLocaleTimeString()),
-      make("td", "target", (target ?? "") + (pod ? ` (pod ${pod})` : "")),
+      make("td", "target", (target ?? "") + (who(caller) ? ` (${who(caller)})` : "")),
       to ? make("td", `state ${to}`, LABELS[to]) : make("td", "", kind),
       make("td", "why", reason),
     );
@@ -260,6 +266,7 @@ function drawHeader(status) {
   part("pause").hidden = !unlocked;
   setText(part("pause"), status.paused ? "Resume" : "Pause");
   setBanner("config-error", status.config_error && `The config file is broken, and the last good one runs on.\n${status.config_error}`);
+  setBanner("problems", status.problems.join("\n"));
   const places = [status.cgroup ?? "no cgroup", ...status.xdp].join(", ");
   const access = status.http_control ? "" : " This page is read-only until admin.token_file is set.";
   setText(part("about"), `Version ${status.version}, guarding ${places} since ${new Date(status.started).toLocaleString()}.${access}`);

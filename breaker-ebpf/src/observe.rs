@@ -10,8 +10,8 @@
 //! | ICMP error | the socket's error queue holds it |
 //! | abandoned | none of these: the client closed, shut down or disconnected the socket |
 //!
-//! The plain form cannot read the error queue. From Linux 6.10 the kernel drops the unanswered SYN
-//! before it closes a socket for an ICMP error, which a client's own ending never does, so that
+//! The plain form cannot read the error queue. Newer kernels drop the unanswered SYN
+//! before they close a socket for an ICMP error, which a client's own ending never does, so that
 //! serves as the sign. An ICMP error from this same host does not close a non-blocking socket at
 //! all, and in the plain form it looks like the client's own doing.
 

@@ -1,9 +1,10 @@
 # The proxy alone, with no privileges, in front of one registry:
+#   cargo xtask image && docker load --input ../../target/dist/breaker-agent-0.1.0-image.tar
 #   UPSTREAM_URL=https://pypi.example.com docker compose up
 # Other services reach it as http://breaker:4000.
 services:
   breaker:
-    build: {context: ../.., dockerfile: Containerfile}
+    image: localhost/breaker-agent:0.1.0
     environment:
       UPSTREAM_URL: ${UPSTREAM_URL:?set it to the registry's URL}
       BREAKER_ENABLED: ${BREAKER_ENABLED:-true}

@@ -9,6 +9,7 @@ data:
     enabled = true
     reset_timeout = 3
     max_reset_timeout = 30
+    recheck = true
 
     [kernel]
     cgroup = "pod"

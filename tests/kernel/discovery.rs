@@ -5,11 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use breaker_tests::*;
 use nix::libc::ETIMEDOUT;
 
-use crate::{A, B};
-
-fn discovering(policy: &str, kernel: &str) -> String {
-    format!("{}[kernel]\ndiscover = true\n{kernel}\n", Lab::policy(policy))
-}
+use crate::{A, B, discovering};
 
 #[test]
 fn an_unlisted_address_gets_a_circuit_once_its_handshakes_time_out() {
@@ -78,10 +74,15 @@ fn dns_link_local_the_kubernetes_api_and_never_refuse_are_spared() {
 fn waiting_handshakes_are_released_and_established_connections_stay() {
     let lab = Lab::new();
     let _server = Server::start(A);
-    let agent = lab.agent(&discovering("connect_timeout = 0.5\nreset_timeout = 3600", ""));
+    let agent =
+        lab.agent(&discovering("connect_timeout = 0.5\nreset_timeout = 3600\nrecheck = false", ""));
     let mut established = Http::over(lab.connect(A, PATIENCE).unwrap(), false);
     lab.black_hole(A);
-    assert_eq!(together(2, |_| lab.dial_blocking(A).0), [Dial::Failed(ETIMEDOUT); 2]);
+    // Left alone they would wait for two minutes, and so outlast their own limit, with another errno.
+    for (dial, waited) in together(2, |_| lab.dial_blocking(A)) {
+        assert_eq!(dial, Dial::Failed(ETIMEDOUT));
+        assert!((ms(1_500)..PATIENCE).contains(&waited), "it was cut after {waited:?}");
+    }
     lab.heal(A);
     assert_eq!(
         (agent.address(A)["state"].as_str(), established.request("GET", "/", &[], "").status),
@@ -93,7 +94,7 @@ fn waiting_handshakes_are_released_and_established_connections_stay() {
 fn a_released_handshake_that_is_answered_after_all_keeps_its_own_timeout() {
     let lab = Lab::new();
     let _server = Server::start(A);
-    let agent = lab.agent(&Lab::direct(&[A], "connect_timeout = 60", ""));
+    let agent = lab.agent(&Lab::direct(&[A], "connect_timeout = 0.1", ""));
     let socket = lab.socket(false, false);
     socket.set_tcp_user_timeout(Some(ms(77_000))).unwrap();
     socket.set_nonblocking(true).unwrap();
@@ -105,6 +106,24 @@ fn a_released_handshake_that_is_answered_after_all_keeps_its_own_timeout() {
     agent.cli(&["force", "open", A]);
     until("it is connected", || socket.peer_addr().is_ok());
     assert_eq!(socket.tcp_user_timeout().unwrap(), Some(ms(77_000)));
+}
+
+#[test]
+fn a_handshake_is_not_cut_before_it_has_itself_waited_long_enough() {
+    let lab = Lab::new();
+    let _server = Server::start(A);
+    let agent = lab.agent(&Lab::direct(&[A], "connect_timeout = 60", ""));
+    lab.black_hole(A);
+    let dials = together(2, |index| {
+        if index == 0 {
+            lab.await_waiting_handshake();
+            agent.cli(&["force", "open", A]);
+            std::thread::sleep(ms(1_500));
+            lab.heal(A);
+        }
+        lab.dial_blocking(A).0
+    });
+    assert_eq!(dials, [Dial::Refused, Dial::Connected]);
 }
 
 #[test]

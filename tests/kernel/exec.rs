@@ -1,9 +1,17 @@
 //! One command under the breaker.
 
-use std::{fs, process::Stdio};
+use std::{
+    fs,
+    io::Read,
+    os::unix::process::{CommandExt, ExitStatusExt},
+    process::Stdio,
+};
 
 use breaker_tests::*;
-use nix::sys::signal::Signal;
+use nix::{
+    sys::signal::{Signal, killpg},
+    unistd::Pid,
+};
 
 use crate::A;
 
@@ -15,11 +23,24 @@ fn cgroups_left(lab: &Lab) -> usize {
         .count()
 }
 
-/// Returns once the script has printed its first line.
 fn start(lab: &Lab, script: &str) -> Process {
-    let mut process = Process::spawn(
-        lab.exec(None).args(["sh", "-c", script]).stdout(Stdio::piped()).stderr(Stdio::null()),
-    );
+    start_in_a_group(lab.exec(None).args(["sh", "-c", script]))
+}
+
+fn signal_the_group(leader: &Process, signal: Signal) {
+    killpg(Pid::from_raw(leader.id() as i32), signal).unwrap();
+}
+
+fn rest_of_output(process: &mut Process) -> String {
+    let mut output = String::new();
+    process.0.stdout.take().unwrap().read_to_string(&mut output).unwrap();
+    output
+}
+
+/// Returns once the command has printed its first line.
+fn start_in_a_group(command: &mut std::process::Command) -> Process {
+    let mut process =
+        Process::spawn(command.process_group(0).stdout(Stdio::piped()).stderr(Stdio::null()));
     std::io::BufRead::read_line(
         &mut std::io::BufReader::new(process.0.stdout.as_mut().unwrap()),
         &mut String::new(),
@@ -50,12 +71,62 @@ fn signals_are_passed_on() {
         (Signal::SIGINT, "INT"),
         (Signal::SIGHUP, "HUP"),
         (Signal::SIGUSR1, "USR1"),
+        (Signal::SIGALRM, "ALRM"),
+        (Signal::SIGWINCH, "WINCH"),
     ] {
         let mut process =
             start(&lab, &format!("trap 'exit 7' {name}; echo ready; while :; do sleep 0.05; done"));
         process.signal(signal);
         assert_eq!(process.wait().code(), Some(7), "{name}");
     }
+}
+
+#[test]
+fn it_dies_of_the_signal_that_killed_the_job_and_a_shell_sees_128_plus_that() {
+    let lab = Lab::new();
+    for signal in [2, 9, 11, 13, 15, 40] {
+        let status = lab
+            .exec(None)
+            .args(["sh", "-c", &format!("kill -{signal} $$")])
+            .output()
+            .unwrap()
+            .status;
+        assert_eq!((status.signal(), cgroups_left(&lab)), (Some(signal), 0));
+    }
+    let script = "$0 exec -- sh -c 'kill $$'; echo $?";
+    assert_eq!(run(lab.guarded("sh").args(["-c", script]).arg(&lab.binary)).1, "143\n");
+}
+
+#[test]
+fn ctrl_c_ends_a_shells_loop() {
+    let lab = Lab::new();
+    let script =
+        "for i in 1 2; do $0 exec -- sh -c 'echo ready; exec sleep 5'; done; echo deployed";
+    let mut shell = start_in_a_group(lab.guarded("bash").args(["-c", script]).arg(&lab.binary));
+    signal_the_group(&shell, Signal::SIGINT);
+    assert_eq!((rest_of_output(&mut shell).as_str(), shell.wait().signal()), ("", Some(2)));
+}
+
+#[test]
+fn a_signal_to_the_group_reaches_the_job_once_even_if_it_has_left_the_group() {
+    let lab = Lab::new();
+    // Real-time signals queue, so a second copy cannot merge with the first.
+    let job = "alarm 20; my $n = 0; $SIG{RTMIN} = sub { $n++ }; $SIG{TERM} = sub { $n += 10 }; $| = 1; print qq(ready\\n);
+               select(undef, undef, undef, 0.01) until $n > 10; select(undef, undef, undef, 0.5) for 1..2; print $n";
+    for wrapper in ["env", "setsid"] {
+        let mut process = start_in_a_group(lab.exec(None).args([wrapper, "perl", "-e", job]));
+        sh(&format!("kill -s 34 -- -{}", process.id()));
+        signal_the_group(&process, Signal::SIGTERM);
+        assert_eq!(rest_of_output(&mut process), "11", "{wrapper}");
+    }
+}
+
+#[test]
+fn sigkill_takes_the_job_along() {
+    let lab = Lab::new();
+    let mut process = start(&lab, "echo ready; sleep 5 >&-; echo survived");
+    process.signal(Signal::SIGKILL);
+    assert_eq!(rest_of_output(&mut process), "");
 }
 
 #[test]

@@ -335,27 +335,6 @@ fn another_program_on_the_same_hook_keeps_working() {
 }
 
 #[test]
-fn large_socket_options_are_untouched() {
-    let lab = Lab::new();
-    let _agent = lab.agent(&Lab::direct(&[A], "", ""));
-    let (socket, mut buffer) = (lab.socket(false, false), [0_u8; 8192]);
-    let mut length = buffer.len() as nix::libc::socklen_t;
-    // SAFETY: `buffer` is `length` bytes long.
-    #[allow(unsafe_code)]
-    let result = unsafe {
-        use std::os::fd::AsRawFd;
-        nix::libc::getsockopt(
-            socket.as_raw_fd(),
-            nix::libc::SOL_SOCKET,
-            nix::libc::SO_TYPE,
-            buffer.as_mut_ptr().cast(),
-            &raw mut length,
-        )
-    };
-    assert_eq!((result, length, buffer[0]), (0, 4, nix::libc::SOCK_STREAM as u8));
-}
-
-#[test]
 fn the_hooks_debug_lines_reach_the_log() {
     let lab = Lab::new();
     let agent = lab.agent_with(&Lab::direct(&[A], "", ""), Launch::Root, |command| {

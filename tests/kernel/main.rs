@@ -5,6 +5,7 @@ mod circuit;
 mod control;
 mod discovery;
 mod exec;
+mod harm;
 mod hooks;
 mod limits;
 mod names;
@@ -12,12 +13,19 @@ mod pools;
 mod privileges;
 mod probes;
 mod protocols;
+mod released;
 mod reload;
+mod troubles;
 mod xdp;
 
 const A: &str = "192.0.2.10:80";
 const B: &str = "192.0.2.11:80";
 const C: &str = "192.0.2.12:80";
+
+/// A config that discovers. `policy` and `kernel` are more lines for those tables.
+fn discovering(policy: &str, kernel: &str) -> String {
+    format!("{}[kernel]\ndiscover = true\n{kernel}\n", breaker_tests::Lab::policy(policy))
+}
 
 /// The statuses that the proxy answers with, for these paths in turn.
 fn statuses(paths: &[&str]) -> Vec<u16> {

@@ -51,7 +51,16 @@ tests:
       - {series: 'breaker_rejections_total{upstream="npm", layer="proxy", instance="blip"}', values: 0 50x20}
       - {series: 'breaker_config_valid{instance="blip"}', values: 1 0 0 1x20}
       - {series: 'breaker_map_errors_total{instance="blip"}', values: 0 9x20}
+      - {series: 'breaker_degraded{instance="node1", part="pod_watch"}', values: 0 1x20}
+      - {series: 'breaker_degraded{instance="blip", part="cgroup"}', values: 0 1 0x20}
     alert_rule_test:
+      - eval_time: 7m
+        alertname: BreakerNotGuarding
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: node1, part: pod_watch}
+            exp_annotations:
+              summary: The agent on node1 guards less than it should (pod_watch)
+              description: "`breaker-agent status` names the problem. No healthy traffic is stopped."
       - eval_time: 12m
         alertname: BreakerStoppingTraffic
         exp_alerts:

@@ -26,6 +26,8 @@ pub enum Launch {
     Unprivileged,
     /// Inside the guarded cgroup, and in a PID namespace of its own.
     Sidecar,
+    /// With two capabilities, inside the cgroup of a [`crate::Node`].
+    OnNode,
 }
 
 pub struct Agent {
@@ -43,12 +45,15 @@ impl Lab {
         let wrapper = match how {
             Launch::Usual if restricted => return self.launch(Launch::TwoCapabilities),
             Launch::Usual | Launch::Root => vec!["env"],
-            Launch::TwoCapabilities => [&NOBODY[..], &TWO_CAPABILITIES].concat(),
+            Launch::TwoCapabilities | Launch::OnNode => [&NOBODY[..], &TWO_CAPABILITIES].concat(),
             Launch::Unprivileged => NOBODY.into(),
             Launch::Sidecar => vec!["unshare", "--pid", "--kill-child", "--mount-proc"],
         };
-        let cgroup =
-            if how == Launch::Sidecar { self.guarded.clone() } else { self.cgroup.join("agent") };
+        let cgroup = match how {
+            Launch::Sidecar => self.guarded.clone(),
+            Launch::OnNode => self.cgroup.join("kubepods/agent"),
+            _ => self.cgroup.join("agent"),
+        };
         let mut command = Self::command_in(&cgroup, wrapper[0]);
         command.args(&wrapper[1..]).arg(&self.binary).current_dir(self.path(""));
         command
@@ -75,8 +80,8 @@ impl Lab {
         if !config.contains("cgroup =") {
             command.arg("--cgroup").arg(&self.guarded);
         }
-        adjust(&mut command);
-        let process = Process::spawn(command.stderr(File::create(&log).unwrap()));
+        adjust(command.stderr(File::create(&log).unwrap()));
+        let process = Process::spawn(&mut command);
         let mut agent = Agent {
             process,
             config: self.path("breaker.toml"),

@@ -182,7 +182,21 @@ impl Lab {
 
     /// A new socket of the guarded cgroup.
     pub fn socket(&self, ipv6: bool, udp: bool) -> Socket {
-        self.sockets.get_or_init(|| Sockets::of(&self.guarded)).make(ipv6, udp)
+        self.sockets().make(ipv6, udp)
+    }
+
+    /// It makes sockets of the guarded cgroup.
+    pub fn sockets(&self) -> &Sockets {
+        self.sockets.get_or_init(|| Sockets::of(&self.guarded))
+    }
+
+    /// Returns once some client in the lab has sent a SYN that is not answered yet.
+    pub fn await_waiting_handshake(&self) {
+        const SYN_SENT: &str = "02";
+        crate::until("a handshake waits", || {
+            let sockets = fs::read_to_string("/proc/thread-self/net/tcp").unwrap();
+            sockets.lines().any(|line| line.split_whitespace().nth(3) == Some(SYN_SENT))
+        });
     }
 
     /// A non-blocking connect from the guarded cgroup.
@@ -195,7 +209,7 @@ impl Lab {
 
     /// A client that gives up after 600 ms, which is long enough to count.
     pub fn dial(&self, target: &str) -> Dial {
-        Dial::of(self.connect(target, ms(600)))
+        self.sockets().dial(target)
     }
 
     /// A blocking connect, and how long it took.

@@ -89,6 +89,11 @@ impl Process {
         field(format!("/proc/{}/status", self.id()).as_ref(), name).unwrap()
     }
 
+    /// `VmHWM` starts again from what is resident now.
+    pub fn reset_peak_memory(&self) {
+        std::fs::write(format!("/proc/{}/clear_refs", self.id()), "5").unwrap();
+    }
+
     /// User and system time, of all its threads.
     pub fn cpu_time(&self) -> Duration {
         clock_getcpuclockid(Pid::from_raw(self.id() as i32)).unwrap().now().unwrap().into()

@@ -12,9 +12,9 @@ use std::{
 };
 
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::{Lab, Process};
+use crate::{Dial, Lab, Process, address, ms};
 
 pub struct Sockets {
     channel: Mutex<UnixStream>,
@@ -30,8 +30,25 @@ impl Sockets {
     }
 
     pub fn make(&self, ipv6: bool, udp: bool) -> Socket {
+        let domain = if ipv6 { Domain::IPV6 } else { Domain::IPV4 };
+        self.make_any(domain, if udp { Type::DGRAM } else { Type::STREAM }, 0.into())
+    }
+
+    /// A client that gives up after 600 ms, which is long enough to count.
+    pub fn dial(&self, target: &str) -> Dial {
+        let target = address(target);
+        Dial::of(self.make(target.is_ipv6(), false).connect_timeout(&target.into(), ms(600)))
+    }
+
+    pub fn make_any(&self, domain: Domain, style: Type, protocol: Protocol) -> Socket {
         let mut channel = self.channel.lock().unwrap();
-        channel.write_all(&[u8::from(ipv6), u8::from(udp)]).unwrap();
+        channel
+            .write_all(bytemuck::bytes_of::<[i32; 3]>(&[
+                domain.into(),
+                style.into(),
+                protocol.into(),
+            ]))
+            .unwrap();
         let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
         let mut buffers = [IoSliceMut::new(&mut byte)];
         let flags = MsgFlags::MSG_CMSG_CLOEXEC;
@@ -50,12 +67,10 @@ impl Sockets {
 
     /// The helper's side, where the channel is standard input.
     pub fn serve() {
-        let mut request = [0; 2];
+        let mut request = [0; 12];
         while stdin().read_exact(&mut request).is_ok() {
-            let [ipv6, udp] = request.map(|flag| flag == 1);
-            let domain = if ipv6 { Domain::IPV6 } else { Domain::IPV4 };
-            let socket = Socket::new(domain, if udp { Type::DGRAM } else { Type::STREAM }, None);
-            let socket = socket.unwrap();
+            let [domain, style, protocol]: [i32; 3] = bytemuck::cast(request);
+            let socket = Socket::new(domain.into(), style.into(), Some(protocol.into())).unwrap();
             let rights = [ControlMessage::ScmRights(&[socket.as_raw_fd()])];
             sendmsg::<()>(0, &[IoSlice::new(&[0])], &rights, MsgFlags::empty(), None).unwrap();
         }

@@ -14,7 +14,14 @@ use crate::{image, setup, target_dir};
 /// the stricter one about that.
 const BOOTS: [(&str, bool); 2] = [("6.1", true), ("6.12", false)];
 /// The modules of the kernel tests that are about the kernel. The rest are about HTTP.
-const SUITES: [&str; 4] = ["hooks::", "discovery::", "xdp::", "privileges::"];
+const SUITES: [&str; 6] = [
+    "hooks::",
+    "discovery::",
+    "xdp::",
+    "privileges::",
+    "harm::a_clients_own",
+    "harm::a_server_that_starts",
+];
 const PROGRAMS: [&str; 7] = ["curl", "dash", "mount", "ip", "nft", "setpriv", "unshare"];
 const MODULES: [&str; 5] = ["veth", "nf_tables", "nft_reject_inet", "nft_quota", "crc32c_generic"];
 /// `init` prints it if the tests passed.

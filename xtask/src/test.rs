@@ -53,7 +53,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         Ok(cmd!(sh, "cargo test --locked --workspace --config {runner} --test {name} -- --test-threads {threads} {filters...}").quiet().run()?)
     };
     if all || !(clients || browser || monitoring || kernels || kubernetes || packages) {
-        cmd!(sh, "cargo test --locked --workspace --lib --test rules --test cli -- {filters...}")
+        cmd!(sh, "cargo test --locked --workspace --lib --test rules --test cli --test imports -- {filters...}")
             .run()?;
         suite("kernel", THREADS, &agent, &[])?;
     }

@@ -48,6 +48,35 @@ fn thresholds_and_waits(config: &Config) -> Vec<(u32, u64)> {
 }
 
 #[test]
+fn recheck_is_on_for_unlisted_addresses_and_under_exec_unless_it_is_set() {
+    let rechecks = |mode, line: &str| {
+        let text = format!("{line}\nupstreams.db.endpoints = ['db.example.com:1']");
+        let config = source(mode, &[]).parse(&text).unwrap();
+        (config.defaults.recheck, config.upstreams[0].endpoints[0].policy.recheck)
+    };
+    assert_eq!(rechecks(Mode::Run, ""), (true, false));
+    assert_eq!(rechecks(Mode::Exec, ""), (true, true));
+    assert_eq!(rechecks(Mode::Exec, "circuit_breaker.recheck = false"), (false, false));
+    assert_eq!(rechecks(Mode::Run, "circuit_breaker.overrides.db.recheck = true"), (true, true));
+}
+
+#[test]
+fn a_duration_may_have_several_terms_and_no_sum_of_them_panics() {
+    let seconds = |text| Seconds::<0>::from_text(text).ok().map(|it| it.0.as_secs_f64());
+    assert_eq!(["1h 1m1.5s", "2 min 500 ms"].map(seconds), [Some(3661.5), Some(120.5)]);
+    for text in ["18446744073709551615s 1000ms", "18446744073709551615.5s 0.5s", "2y", "1m 5", "m"]
+    {
+        assert_eq!(seconds(text), None, "{text}");
+    }
+}
+
+#[test]
+fn a_leaky_capacity_alone_is_said_to_change_nothing() {
+    let text = "circuit_breaker = { liveness = 'leaky', leaky.capacity = 99 }\nupstreams.db.endpoints = ['db.example.com:1']";
+    assert!(parse(text).warnings[0].contains("only limits leaky.threshold"));
+}
+
+#[test]
 fn for_each_key_the_most_exact_override_wins() {
     let config = parse(
         r#"

@@ -18,13 +18,27 @@ pub struct Dialer(pub Option<Arc<OwnSockets>>);
 
 impl Dialer {
     pub async fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        let socket = self.socket(address)?;
         socket.set_nodelay(true)?;
         SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE)?;
+        socket.connect(address).await
+    }
+
+    /// Sees whether a SYN is answered. The last ACK is held back and a reset goes in its place, so
+    /// the server's program sees no connection. It may log each one, or be waiting for just one.
+    pub async fn half_connect(&self, address: SocketAddr) -> io::Result<()> {
+        let socket = self.socket(address)?;
+        SockRef::from(&socket).set_tcp_quickack(false)?;
+        SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
+        socket.connect(address).await.map(drop)
+    }
+
+    fn socket(&self, address: SocketAddr) -> io::Result<TcpSocket> {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         if let Some(own) = &self.0 {
             own.mark(&socket).map_err(io::Error::other)?;
         }
-        socket.connect(address).await
+        Ok(socket)
     }
 }
 

@@ -1,7 +1,7 @@
 //! The agent's own dials to addresses that handshakes hold open.
 //!
-//! Without them, recovery waits for a client to come by after the backoff. A recheck is a bare TCP
-//! handshake, and is closed at once.
+//! Without them, recovery waits for a client to come by after the backoff. A recheck is only the
+//! first half of a TCP handshake.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -79,9 +79,9 @@ impl Rechecks {
 
 async fn dial(dialer: Dialer, address: SocketAddr, lifetime: Duration, events: Events) {
     let started = Instant::now();
-    let result = within(lifetime, dialer.connect(address)).await;
+    let result = within(lifetime, dialer.half_connect(address)).await;
     let ending = match result.map(|result| result.map_err(|error| Failure::of_connect(&error))) {
-        Some(Ok(_)) => Ending::Established,
+        Some(Ok(())) => Ending::Established,
         Some(Err(Failure::Refused)) => Ending::Reset,
         Some(Err(Failure::Unreachable(_))) => Ending::IcmpError,
         Some(Err(Failure::ConnectTimeout)) | None => Ending::TimedOut,

@@ -30,8 +30,18 @@ groups:
           summary: "The config on {{ $labels.instance }} is broken, and the agent would not start again"
           description: "The last good config runs on. `breaker-agent status` names the line."
 
+      - alert: BreakerNotGuarding
+        expr: breaker_degraded == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} guards less than it should ({{ $labels.part }})"
+          description: "`breaker-agent status` names the problem. No healthy traffic is stopped."
+
       - alert: BreakerOverloaded
-        expr: increase(breaker_lost_events_total[5m]) > 0 or increase(breaker_map_errors_total[5m]) > 0
+        expr: >-
+          increase(breaker_lost_events_total[5m]) > 0 or increase(breaker_map_errors_total[5m]) > 0
+          or increase(breaker_dropped_total{queue="outcomes"}[5m]) > 0
         for: 15m
         labels: {severity: info}
         annotations:

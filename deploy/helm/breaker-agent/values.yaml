@@ -12,6 +12,7 @@ config:
     enabled: false
     reset_timeout: 3
     max_reset_timeout: 30
+    recheck: true
   kernel:
     cgroup: pods
     discover: true
@@ -39,7 +40,7 @@ extraVolumeMounts: []
 # docs/performance.md has the measured use. There is no CPU limit, since a throttled agent trips late.
 resources:
   requests: {cpu: 10m, memory: 24Mi}
-  limits: {memory: 256Mi}  # enough for a proxy at its max_connections
+  limits: {memory: 256Mi}  # docs/performance.md#sizing says what it is spent on
 
 # Two releases whose selectors do not overlap make a canary.
 nodeSelector: {}

@@ -4,7 +4,9 @@ mod bench;
 mod demo;
 mod soak;
 
-use breaker_tests::Sockets;
+use std::net::{SocketAddr, TcpStream};
+
+use breaker_tests::{Sockets, together};
 use clap::Parser;
 
 #[derive(Parser)]
@@ -14,6 +16,12 @@ enum Program {
     Soak(soak::Options),
     #[command(hide = true)]
     Sockets,
+    /// Fails unless this many blocking clients all connect
+    #[command(hide = true)]
+    Crowd {
+        target: SocketAddr,
+        size: usize,
+    },
 }
 
 fn main() {
@@ -22,5 +30,10 @@ fn main() {
         Program::Bench(options) => bench::run(&options),
         Program::Soak(options) => soak::run(&options),
         Program::Sockets => Sockets::serve(),
+        Program::Crowd { target, size } => {
+            let errors = together(size, |_| TcpStream::connect(target).err());
+            let errors: Vec<_> = errors.into_iter().flatten().collect();
+            assert!(errors.is_empty(), "{} of {size} failed: {}", errors.len(), errors[0]);
+        }
     }
 }

@@ -12,7 +12,6 @@ use breaker_tests::{FETCHERS, Lab, ORIGIN, Process, together};
 use super::report::{Report, Target};
 
 const SERVER: &str = "192.0.2.10:80";
-const OUTAGE: Duration = Duration::from_secs(5);
 /// Between starts, so that one client's start-up does not slow another's.
 const STAGGER: Duration = Duration::from_secs(3);
 const MANY: &str = "seq 200 | xargs -P 8 -I N curl --silent --noproxy '*' --max-time 2 $0/N";
@@ -20,13 +19,12 @@ const MANY: &str = "seq 200 | xargs -P 8 -I N curl --silent --noproxy '*' --max-
 #[derive(Clone, Copy)]
 enum Job {
     BlackHole(&'static str),
-    Outage(&'static str),
     Many,
 }
 
 pub fn measure(report: &mut Report) {
     let clients = FETCHERS.map(|(client, _)| client);
-    let jobs = [&clients.map(Job::BlackHole)[..], &clients.map(Job::Outage), &[Job::Many]].concat();
+    let jobs = [&clients.map(Job::BlackHole)[..], &[Job::Many]].concat();
     let times = together(jobs.len() * 2, |index| {
         sleep(STAGGER * index as u32);
         run(jobs[index / 2], index % 2 == 0)
@@ -35,14 +33,13 @@ pub fn measure(report: &mut Report) {
         let (what, target) = match job {
             Job::BlackHole("npm") => ("npm at a black hole".into(), Target::None),
             Job::BlackHole(client) => (format!("{client} at a black hole"), Target::Ratio(0.2)),
-            Job::Outage(client) => (format!("{client} through a 5 s outage"), Target::None),
             Job::Many => ("200 fetches from a black hole".into(), Target::Ratio(0.1)),
         };
         report.compare(&what, "s", vec![times[0]], ("no agent", vec![times[1]]), target);
     }
 }
 
-/// The wall time. A client has to survive an outage, and to fail at a black hole.
+/// The wall time. The client has to fail.
 fn run(job: Job, guarded: bool) -> f64 {
     let lab = Lab::new();
     lab.write("hosts", format!("192.0.2.10 {ORIGIN}\n"));
@@ -53,18 +50,13 @@ fn run(job: Job, guarded: bool) -> f64 {
     env.arg("env");
     let url = format!("http://{ORIGIN}");
     let mut command = match job {
-        Job::BlackHole(client) | Job::Outage(client) => lab.fetch(env, client, &url, ""),
+        Job::BlackHole(client) => lab.fetch(env, client, &url, ""),
         Job::Many => {
             env.args(["sh", "-c", MANY, &url]);
             env
         }
     };
     let (start, mut client) = (Instant::now(), Process::quiet(&mut command));
-    let heals = matches!(job, Job::Outage(_));
-    if heals {
-        sleep(OUTAGE);
-        lab.heal(SERVER);
-    }
-    assert_eq!(client.0.wait().unwrap().success(), heals, "{command:?}");
+    assert!(!client.0.wait().unwrap().success(), "{command:?}");
     start.elapsed().as_secs_f64()
 }

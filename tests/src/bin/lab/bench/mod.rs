@@ -1,6 +1,7 @@
 //! The agent beside its peers. `docs/performance.md` has the method.
 
 mod connects;
+mod harm;
 mod jobs;
 mod peers;
 mod proxies;
@@ -33,10 +34,13 @@ enum Group {
     Scale,
     /// It takes 8 minutes, since npm needs that long to give up
     Jobs,
+    /// It takes 3 minutes, and fails if the agent harms a job
+    Harm,
 }
 
 pub fn run(options: &Options) {
     let (mut report, rounds) = (Report::default(), options.rounds.into());
+    let mut harmless = true;
     for group in Group::value_variants() {
         if !options.groups.is_empty() && !options.groups.contains(group) {
             continue;
@@ -47,10 +51,12 @@ pub fn run(options: &Options) {
             Group::Proxies => proxies::measure(&mut report, rounds, options.envoy.as_deref()),
             Group::Scale => scale::measure(&mut report, rounds),
             Group::Jobs => jobs::measure(&mut report),
+            Group::Harm => harmless = harm::measure(&mut report),
         }
     }
     println!("{}", report.table());
     if let Some(path) = &options.chart {
         std::fs::write(path, report.chart()).unwrap();
     }
+    assert!(harmless, "a job fared worse with the agent than without");
 }

@@ -1,0 +1,148 @@
+//! Real clients and a crowd of raw ones, through troubles that they outlast when left alone. Each
+//! runs once under `exec` with no config and once without. They mostly wait, so many run at a time.
+
+use std::{
+    net::TcpStream,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use breaker_tests::{FETCHERS, Lab, Link, ORIGIN, Process, ms, together};
+use nix::sys::signal::Signal;
+
+use super::report::{Report, Target};
+
+const SERVER: &str = "192.0.2.10:80";
+const CROWD: &str = "crowd";
+const BACKLOG: usize = 128;
+/// Between starts, so that one client's start-up does not slow another's.
+const STAGGER: Duration = Duration::from_millis(1_250);
+/// How much later a job may end with the agent, and how soon traffic must be back after an outage.
+const MARGIN: f64 = 2.0;
+
+#[derive(Clone, Copy)]
+enum Trouble {
+    /// For this many seconds from the client's first SYN.
+    Outage(u64),
+    FullBacklog,
+    /// The round trip in milliseconds, and the share of packets that is lost each way.
+    Link(u64, f64),
+}
+
+const TROUBLES: [(&str, Trouble); 8] = [
+    ("30% loss", Trouble::Link(20, 0.3)),
+    ("10% loss", Trouble::Link(20, 0.1)),
+    ("a 2.2 s round trip", Trouble::Link(2_200, 0.0)),
+    ("a backlog that is full for 3.5 s", Trouble::FullBacklog),
+    ("a 9 s outage", Trouble::Outage(9)),
+    ("a 6 s outage", Trouble::Outage(6)),
+    ("a 3 s outage", Trouble::Outage(3)),
+    ("a 1 s outage", Trouble::Outage(1)),
+];
+
+/// Says whether no job was harmed.
+pub fn measure(report: &mut Report) -> bool {
+    let clients: Vec<_> = FETCHERS.iter().map(|(client, _)| *client).chain([CROWD]).collect();
+    let cells: Vec<_> =
+        TROUBLES.iter().flat_map(|it| clients.iter().map(move |&client| (it, client))).collect();
+    let mut results = together(cells.len() * 2 + 1, |index| {
+        let Some(&(&(_, trouble), client)) = cells.get(index / 2) else {
+            return (true, recovery());
+        };
+        sleep(STAGGER * index as u32);
+        run(client, trouble, index % 2 == 0)
+    });
+    let (_, back) = results.pop().unwrap();
+    report.alone("Traffic is back after a 60 s outage", "s", vec![back], Target::AtMost(MARGIN));
+    let mut harmless = back <= MARGIN;
+    for ((name, _), results) in TROUBLES.iter().zip(results.chunks(clients.len() * 2)) {
+        let (mut failed, mut latest) = (0, f64::MIN);
+        for (client, pair) in clients.iter().zip(results.chunks(2)) {
+            let [(passed, ours), (passed_alone, alone)] = *pair else { unreachable!() };
+            let word = |passed| if passed { "passed" } else { "FAILED" };
+            eprintln!(
+                "{client}, {name}: {} in {ours:.1} s; alone, {} in {alone:.1} s",
+                word(passed),
+                word(passed_alone)
+            );
+            failed += u32::from(passed_alone && !passed);
+            latest = latest.max(if passed_alone { ours - alone } else { f64::MIN });
+        }
+        report.alone(
+            &format!("Through {name}: jobs that fail only with us"),
+            "jobs",
+            vec![failed.into()],
+            Target::AtMost(0.0),
+        );
+        report.alone(
+            &format!("Through {name}: the most that one ends later"),
+            "s",
+            vec![latest],
+            Target::AtMost(MARGIN),
+        );
+        harmless &= failed == 0 && latest <= MARGIN;
+    }
+    harmless
+}
+
+/// Whether the job passed, and its wall time.
+fn run(client: &str, trouble: Trouble, guarded: bool) -> (bool, f64) {
+    let lab = Lab::new();
+    let link =
+        if let Trouble::Link(rtt, loss) = trouble { Some(Link::new(ms(rtt), loss)) } else { None };
+    let (listens, dialled) =
+        if link.is_some() { (Link::NEAR, Link::FAR) } else { (SERVER, SERVER) };
+    lab.write("hosts", format!("{} {ORIGIN}\n", dialled.trim_end_matches(":80")));
+    let root = lab.packages();
+    let server = lab.nginx(
+        listens,
+        &format!("server {{ listen {listens} backlog={BACKLOG}; root {root:?}; }}"),
+    );
+    let mut command = if guarded { lab.exec(None) } else { lab.guarded("env") };
+    if client == CROWD {
+        command.arg(Lab::program()).args([CROWD, dialled, "50"]);
+    } else {
+        command.arg("env");
+        command = lab.fetch(command, client, &format!("http://{ORIGIN}"), "");
+    }
+    let mut queued = Vec::new();
+    match trouble {
+        Trouble::Outage(_) => lab.black_hole(SERVER),
+        Trouble::FullBacklog => {
+            server.signal(Signal::SIGSTOP);
+            let connect = || TcpStream::connect_timeout(&SERVER.parse().unwrap(), ms(100)).ok();
+            queued.extend(std::iter::from_fn(connect).take(2 * BACKLOG));
+        }
+        Trouble::Link(..) => {}
+    }
+    let (start, mut job) = (Instant::now(), Process::quiet(&mut command));
+    match trouble {
+        Trouble::Outage(seconds) => {
+            lab.await_waiting_handshake();
+            sleep(Duration::from_secs(seconds));
+            lab.heal(SERVER);
+        }
+        Trouble::FullBacklog => {
+            lab.await_waiting_handshake();
+            sleep(ms(3_500));
+            server.signal(Signal::SIGCONT);
+        }
+        Trouble::Link(..) => {}
+    }
+    (job.0.wait().unwrap().success(), start.elapsed().as_secs_f64())
+}
+
+/// The seconds from the end of a long outage until a client that keeps trying gets through.
+fn recovery() -> f64 {
+    let lab = Lab::new();
+    let _server = breaker_tests::Server::start(SERVER);
+    lab.black_hole(SERVER);
+    let script =
+        format!("until curl -s --noproxy '*' --connect-timeout 1 {SERVER}; do sleep 0.2; done");
+    let mut job = Process::quiet(lab.exec(None).args(["sh", "-c", &script]));
+    sleep(Duration::from_secs(60));
+    lab.heal(SERVER);
+    let healed = Instant::now();
+    assert!(job.0.wait().unwrap().success());
+    healed.elapsed().as_secs_f64()
+}

@@ -1,0 +1,88 @@
+//! A Kubernetes node without Kubernetes: pods' cgroups, and an API server that lists them.
+
+use std::{
+    fs,
+    net::{Shutdown, TcpListener, TcpStream},
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
+
+use serde_json::{Value, json};
+
+use crate::{Agent, Lab, Launch, Raw};
+
+const API: &str = "127.0.0.1:6443";
+
+#[derive(Default)]
+struct Api {
+    pods: Vec<Value>,
+    /// It answers 403 to requests whose head contains this.
+    forbidden: Option<&'static str>,
+    watches: Vec<TcpStream>,
+}
+
+pub struct Node {
+    root: PathBuf,
+    api: Arc<Mutex<Api>>,
+}
+
+impl Node {
+    pub fn new(lab: &Lab) -> Self {
+        let node = Self { root: lab.cgroup.join("kubepods"), api: Arc::default() };
+        fs::create_dir_all(node.root.join("agent")).unwrap();
+        let (listener, api) = (TcpListener::bind(API).unwrap(), Arc::downgrade(&node.api));
+        std::thread::spawn(move || {
+            while let (Ok((stream, _)), Some(api)) = (listener.accept(), api.upgrade()) {
+                answer(Raw::over(stream), &api);
+            }
+        });
+        node
+    }
+
+    /// Call it before the agent starts. `owner` is such as `Job/backup`. Returns the pod's cgroup.
+    pub fn add_pod(&self, name: &str, owner: &str) -> PathBuf {
+        let pods = &mut self.api.lock().unwrap().pods;
+        let (uid, (kind, owner)) = (format!("{:032x}", pods.len()), owner.split_once('/').unwrap());
+        let owner = json!({"apiVersion": "v1", "kind": kind, "name": owner, "uid": owner, "controller": true});
+        pods.push(json!({"metadata": {"namespace": "ci", "name": name, "uid": uid, "ownerReferences": [owner]}}));
+        let cgroup = self.root.join(format!("pod{uid}"));
+        fs::create_dir(&cgroup).unwrap();
+        cgroup
+    }
+
+    /// Also ends the running watches.
+    pub fn forbid(&self, requests: Option<&'static str>) {
+        let api = &mut *self.api.lock().unwrap();
+        api.forbidden = requests;
+        api.watches.drain(..).for_each(|watch| _ = watch.shutdown(Shutdown::Both));
+    }
+
+    pub fn agent(&self, lab: &Lab, policy: &str) -> Agent {
+        let kubeconfig = json!({
+            "current-context": "lab",
+            "clusters": [{"name": "lab", "cluster": {"server": format!("http://{API}")}}],
+            "contexts": [{"name": "lab", "context": {"cluster": "lab"}}],
+        });
+        let kubeconfig = lab.write("kubeconfig", kubeconfig.to_string());
+        let config = Lab::policy(policy) + "[kernel]\ncgroup = 'pods'\ndiscover = true\n";
+        lab.agent_with(&config, Launch::OnNode, |command| {
+            command.env("KUBECONFIG", kubeconfig).env("NODE_NAME", "lab");
+        })
+    }
+}
+
+fn answer(mut client: Raw, api: &Mutex<Api>) {
+    let (head, api) = (client.read_head(), &mut *api.lock().unwrap());
+    let (status, body) = if api.forbidden.is_some_and(|part| head.contains(part)) {
+        (
+            403,
+            json!({"kind": "Status", "status": "Failure", "code": 403, "reason": "Forbidden", "message": "pods is forbidden"}),
+        )
+    } else if head.contains("watch=true") {
+        client.write("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n");
+        return api.watches.push(client.0);
+    } else {
+        (200, json!({"metadata": {"resourceVersion": "1"}, "items": api.pods}))
+    };
+    client.write(&format!("HTTP/1.1 {status} \r\nconnection: close\r\n\r\n{body}\n"));
+}
