@@ -132,6 +132,10 @@ fn sigkill_takes_the_job_along() {
 #[test]
 fn under_sudo_the_command_runs_as_the_invoking_user() {
     let lab = Lab::new();
+    let unconfined = |command: &mut std::process::Command| {
+        succeed(command.args(["grep", "-E", "NoNewPrivs|Seccomp|SigBlk", "/proc/self/status"]))
+    };
+    assert_eq!(unconfined(&mut lab.exec(None)), unconfined(&mut lab.guarded("env")));
     let script = "echo $(id -u) $(id -G) $USER $(grep CapEff /proc/self/status)";
     let (_, output, _) = run(lab
         .exec(None)

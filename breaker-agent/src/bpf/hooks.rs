@@ -65,10 +65,9 @@ impl Loaded {
         let debug = tracing::enabled!(tracing::Level::DEBUG);
         // At level 0 the verifier drops the debug lines as dead code.
         let log_level = if debug { u8::MAX } else { 0 };
-        // aya's only constructor parses the kernel's type information, which the hooks do not need.
-        let mut loader = EbpfLoader::new();
-        loader.btf(None);
-        sys::release_free_memory();
+        // aya's only constructor parses the kernel's type information if it can open the file. The
+        // hooks need none of it, and it would add 17 MiB and 40 ms to every start.
+        let mut loader = sys::without_files(EbpfLoader::new);
         loader.override_global(aya_log::LEVEL, &log_level, true);
         if !debug {
             loader.map_max_entries("AYA_LOGS", 1);

@@ -101,6 +101,26 @@ pub fn release_free_memory() {
     unsafe { mimalloc::sys::mi_collect(true) };
 }
 
+/// Runs `work` on a thread of its own that cannot open a file. A seccomp filter binds only that
+/// thread, and ends with it. Where no filter can be set, `work` simply can open files.
+pub fn without_files<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let filter = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_openat as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOENT as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let confined = || {
+        let program = libc::sock_fprog { len: 4, filter: filter.as_ptr().cast_mut() };
+        _ = nix::sys::prctl::set_no_new_privs();
+        // SAFETY: `program` points at its four steps, which the kernel copies.
+        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) };
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(confined).join()).expect("a panic ends the process")
+}
+
 /// Sends a signal by its number, since nix has no names for the real-time ones.
 pub fn send_signal(process: Pid, signal: i32) {
     // SAFETY: it takes plain numbers.

@@ -26,8 +26,6 @@ pub fn measure(report: &mut Report, rounds: usize, envoy: Option<&Path>) {
     let _origin = peers::origin(&lab);
     let ports = [4000, 4010, 4020, 4030].map(Port);
     let agent = peers::agent(&lab, ports[0], "");
-    let at_start = agent.peak_memory() as f64 / MIB;
-    agent.process.reset_peak_memory();
     let (haproxy, nginx) = (peers::haproxy(&lab, ports[1]), peers::nginx(&lab, ports[2]));
     let envoy = envoy.map(|binary| peers::envoy(&lab, ports[3], binary));
     let named = [("ours", &agent.process), ("HAProxy", &haproxy), ("nginx", &nginx)];
@@ -76,12 +74,11 @@ pub fn measure(report: &mut Report, rounds: usize, envoy: Option<&Path>) {
     compare("Rejected request, CPU", "µs", 0.9, |proxy| &proxy.rejection);
     compare("1 GiB download, CPU", "ms", 1.2, |proxy| &proxy.download);
     let growth = (agent.peak_memory() as f64 - before_downloads as f64) / MIB;
-    report.alone("Peak memory while the hooks load", "MiB", vec![at_start], Target::None);
     report.alone("Memory added by the downloads", "MiB", vec![growth], Target::AtMost(1.0));
     for peer in peers {
         let theirs = (peer.name, vec![peer.process.status_field("VmHWM") as f64 / 1024.0]);
         let (what, ours) =
-            ("Memory under load, with kernel maps", vec![agent.peak_memory() as f64 / MIB]);
+            ("Peak memory, with kernel maps", vec![agent.peak_memory() as f64 / MIB]);
         let target = if peer.name == "HAProxy" { Target::AtMost(15.0) } else { Target::None };
         report.compare(what, "MiB", ours, theirs, target);
     }
