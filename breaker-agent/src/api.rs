@@ -119,6 +119,9 @@ pub struct Address {
     pub circuit: Circuit,
     /// Whether the kernel refuses it now, for its own circuit or on behalf of its endpoints.
     pub refusing: bool,
+    /// Whether the proxy prefers the name's other addresses now, since this one failed it.
+    #[serde(default)]
+    pub set_aside: bool,
     pub refused: u64,
     pub would_refuse: u64,
 }

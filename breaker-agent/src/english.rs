@@ -41,6 +41,7 @@ pub fn cause(cause: &Cause) -> String {
 pub fn fault(fault: &Fault) -> String {
     match fault {
         Fault::Network(what) | Fault::Timeout(what) => what.to_string(),
+        Fault::Slow => "the answer was slower than slow_call".into(),
         Fault::Status { code, .. } => format!("HTTP {code}"),
         Fault::Grpc(code) => format!("gRPC status {code}"),
         Fault::Handshake { ending: Ending::Reset, .. } => "connection reset".into(),

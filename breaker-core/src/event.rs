@@ -80,6 +80,8 @@ pub struct Layout {
 pub struct UpstreamSpec {
     pub id: UpstreamId,
     pub min_pool_size: usize,
+    /// The most endpoints of the default pool whose own circuits may have tripped at a time.
+    pub max_open: Option<usize>,
     pub endpoints: Vec<EndpointSpec>,
 }
 

@@ -168,14 +168,14 @@ impl Model {
 
     /// Most outcomes leave an endpoint's circuit as it was, and then its addresses need no look.
     fn change_endpoint(&mut self, id: EndpointId, now: Time, change: impl FnOnce(&mut Circuit)) {
-        let Some(circuit) = self.tables.services.circuit_mut(id) else { return };
         let summary = |it: &Circuit| {
             (it.generation(), it.open_until(), it.probes_fail(), it.probes_cannot_connect())
         };
-        let before = summary(circuit);
-        change(circuit);
+        let before = self.tables.endpoint_circuit(id).map(summary);
+        self.tables.services.change_circuit(id, change);
+        let Some(circuit) = self.tables.endpoint_circuit(id) else { return };
         self.timers.set(Target::Endpoint(id), circuit.deadline(now));
-        if summary(circuit) != before {
+        if Some(summary(circuit)) != before {
             self.touched.extend(self.tables.addresses_of(id));
         }
         self.planner.touch_endpoint(id);
@@ -184,9 +184,9 @@ impl Model {
     fn read_successes(&mut self, target: Target, counts: &impl SuccessCounts, now: Time) {
         match target {
             Target::Endpoint(id) => {
-                if let Some(circuit) = self.tables.services.circuit_mut(id) {
-                    circuit.on_successes(counts.of_requests(id), now);
-                }
+                self.tables
+                    .services
+                    .change_circuit(id, |it| it.on_successes(counts.of_requests(id), now));
             }
             Target::Address(at) => {
                 let Some(address) = self.tables.addresses.get_mut(at) else { return };

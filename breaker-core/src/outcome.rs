@@ -25,6 +25,8 @@ pub enum Fault {
         ending: Ending,
         slow: bool,
     },
+    /// The answer was good, but came later than `slow_call`.
+    Slow,
     Status {
         code: u16,
         retry_after: Option<Duration>,
@@ -127,13 +129,13 @@ impl Fault {
 
     /// Whether it is a network error that kept the caller waiting.
     pub fn is_timeout(&self) -> bool {
-        matches!(self, Self::Timeout(_) | Self::Handshake { slow: true, .. })
+        matches!(self, Self::Timeout(_) | Self::Slow | Self::Handshake { slow: true, .. })
     }
 
     /// The HTTP status that it is, or stands for. `None` for a network error.
     pub fn status(&self) -> Option<u16> {
         match *self {
-            Self::Network(_) | Self::Timeout(_) | Self::Handshake { .. } => None,
+            Self::Network(_) | Self::Timeout(_) | Self::Handshake { .. } | Self::Slow => None,
             Self::Status { code, .. } => Some(code),
             // UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE and DATA_LOSS are the server's.
             Self::Grpc(2 | 4 | 13 | 14 | 15) => Some(500),

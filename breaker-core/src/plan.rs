@@ -191,6 +191,8 @@ pub(crate) fn health(
         fallback: endpoint.fallback,
         enforced,
         state: report.state,
+        closed_since: (report.state == State::Closed)
+            .then_some(if report.cause == Cause::Initial { Time(0) } else { report.since }),
         pass,
         cause: report.cause.clone(),
         retry_at: report.retry_at,

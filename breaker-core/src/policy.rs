@@ -16,6 +16,8 @@ pub struct Policy {
     pub break_on: BreakOn,
     pub connect_timeout: Duration,
     pub timeout: Duration,
+    /// Response headers that take longer count as a timeout, though they are delivered.
+    pub slow_call: Option<Duration>,
     pub max_retry_after: Option<Duration>,
     pub refuse: Refuse,
     /// The agent dials an address that handshakes hold open, and closes it on getting through.
@@ -74,6 +76,7 @@ impl Default for Policy {
             break_on: BreakOn { network_error: true, http_5xx: true, ..BreakOn::default() },
             connect_timeout: Duration::from_secs(2),
             timeout: Duration::from_secs(30),
+            slow_call: None,
             max_retry_after: None,
             refuse: Refuse::Auto,
             recheck: false,
@@ -96,6 +99,7 @@ impl Policy {
             break_on: self.break_on.common_with(other.break_on),
             connect_timeout: self.connect_timeout.max(other.connect_timeout),
             timeout: self.timeout.max(other.timeout),
+            slow_call: self.slow_call,
             max_retry_after: self.max_retry_after,
             refuse: self.refuse.max(other.refuse),
             recheck: self.recheck || other.recheck,

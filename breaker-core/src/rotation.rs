@@ -28,6 +28,8 @@ pub struct Rotation<E = EndpointId> {
 pub struct Member<E> {
     pub endpoint: E,
     pub pass: Pass,
+    /// When it recovered, or 0 if it never had to. `None` unless it is Closed.
+    pub closed_since: Option<Time>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -85,6 +87,7 @@ pub(crate) struct Health {
     pub fallback: bool,
     pub enforced: bool,
     pub state: State,
+    pub closed_since: Option<Time>,
     /// `None` if it has to be skipped.
     pub pass: Option<Pass>,
     pub cause: Cause,
@@ -105,7 +108,7 @@ impl Rotation {
             };
             let active = !health.fallback || fallback_joins;
             let members = if active { &mut rotation.turns } else { &mut rotation.reserve };
-            members.push(Member { endpoint, pass });
+            members.push(Member { endpoint, pass, closed_since: health.closed_since });
         }
         if pool.iter().all(|(_, health)| health.pass.is_none()) {
             let soonest = pool.iter().min_by_key(|(_, it)| it.retry_at.unwrap_or(Time::NEVER));
@@ -123,8 +126,13 @@ impl Rotation {
     /// Puts the caller's own record in the place of each id. One that it lacks is left out.
     pub fn map<E>(self, find: impl Fn(EndpointId) -> Option<E>) -> Rotation<E> {
         let convert = |members: Vec<Member<EndpointId>>| {
-            let found =
-                |it: Member<_>| Some(Member { endpoint: find(it.endpoint)?, pass: it.pass });
+            let found = |it: Member<_>| {
+                Some(Member {
+                    endpoint: find(it.endpoint)?,
+                    pass: it.pass,
+                    closed_since: it.closed_since,
+                })
+            };
             members.into_iter().filter_map(found).collect()
         };
         let blocked =

@@ -14,6 +14,7 @@ pub(crate) struct Services {
 pub(crate) struct Upstream {
     pub endpoints: Vec<EndpointId>,
     pub min_pool_size: usize,
+    max_open: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -30,9 +31,9 @@ impl Services {
     pub fn configure(&mut self, specs: Vec<UpstreamSpec>, seeds: &mut fastrand::Rng, now: Time) {
         let mut before = std::mem::take(self).endpoints;
         self.endpoints.reserve(specs.iter().map(|spec| spec.endpoints.len()).sum());
-        for UpstreamSpec { id: upstream, min_pool_size, endpoints } in specs {
+        for UpstreamSpec { id: upstream, min_pool_size, max_open, endpoints } in specs {
             let ids = endpoints.iter().map(|spec| spec.id).collect();
-            self.upstreams.insert(upstream, Upstream { endpoints: ids, min_pool_size });
+            self.upstreams.insert(upstream, Upstream { endpoints: ids, min_pool_size, max_open });
             for spec in endpoints {
                 let mut circuit = before.remove(&spec.id).map_or_else(
                     || Circuit::new(spec.policy.clone(), seeds.u64(..), now),
@@ -60,8 +61,22 @@ impl Services {
         self.endpoints.iter().map(|(&id, endpoint)| (id, endpoint))
     }
 
-    pub fn circuit_mut(&mut self, id: EndpointId) -> Option<&mut Circuit> {
-        self.endpoints.get_mut(&id).map(|endpoint| &mut endpoint.circuit)
+    /// Changes an endpoint's circuit, unless that would trip more of its pool than may be open.
+    pub fn change_circuit(&mut self, id: EndpointId, change: impl FnOnce(&mut Circuit)) {
+        let Some(endpoint) = self.endpoints.get_mut(&id) else { return };
+        let upstream = &self.upstreams[&endpoint.upstream];
+        let limit = upstream.max_open.filter(|_| !endpoint.fallback);
+        let before = (limit.is_some() && endpoint.circuit.opened_at().is_none())
+            .then(|| endpoint.circuit.clone());
+        change(&mut endpoint.circuit);
+        let Some(before) = before.filter(|_| endpoint.circuit.opened_at().is_some()) else {
+            return;
+        };
+        let pool = upstream.endpoints.iter().map(|id| &self.endpoints[id]);
+        let open = pool.filter(|it| !it.fallback && it.circuit.opened_at().is_some()).count();
+        if let Some(endpoint) = self.endpoints.get_mut(&id).filter(|_| Some(open) > limit) {
+            endpoint.circuit = before;
+        }
     }
 
     /// Returns the addresses that it had before.

@@ -7,6 +7,8 @@ mod discovery;
 mod exec;
 mod harm;
 mod hooks;
+mod http1;
+mod http2;
 mod limits;
 mod names;
 mod pools;
@@ -15,6 +17,7 @@ mod probes;
 mod protocols;
 mod released;
 mod reload;
+mod tls;
 mod troubles;
 mod xdp;
 

@@ -1,8 +1,9 @@
 //! Host names and their addresses.
 
 use breaker_tests::*;
+use hickory_proto::rr::RecordType;
 
-use crate::{A, B, statuses};
+use crate::{A, B, C, statuses};
 
 const NAME: &str = "mirror.example.com";
 const URL: &str = "http://mirror.example.com";
@@ -79,4 +80,84 @@ fn a_name_that_does_not_exist_is_a_network_error() {
     let agent = lab.agent(&Lab::proxied(&[URL], "reset_timeout = 3600", ""));
     assert_eq!(statuses(&["/"; 4]), [502, 502, 502, 503]);
     assert_eq!(agent.endpoint(0)["reason"], "3 failures in a row, last: no such host name");
+}
+
+fn name_of_three(lab: &Lab) -> [Server; 3] {
+    lab.write("hosts", ["10", "11", "12"].map(|last| format!("192.0.2.{last} {NAME}\n")).concat());
+    [A, B, C].map(Server::start)
+}
+
+#[test]
+fn requests_are_spread_over_a_names_addresses_and_one_that_fails_costs_no_get() {
+    let lab = Lab::new();
+    let servers = name_of_three(&lab);
+    let policy = "liveness = 'leaky'\nleaky.threshold = 2\nreset_timeout = 3";
+    let agent = lab.agent(&Lab::proxied(&[URL], policy, ""));
+    let served = || servers.each_ref().map(|server| server.take_seen().len());
+    assert_eq!((statuses(&["/"; 9]), served()), (vec![200; 9], [3; 3]));
+
+    servers[0].answer(500);
+    assert_eq!((statuses(&["/"; 40]), agent.state(0).as_str()), (vec![200; 40], "closed"));
+    assert_eq!((&agent.address(A)["set_aside"], lab.dial(A)), (&true.into(), Dial::Connected));
+    assert!(served()[0] < 10);
+    servers[0].answer(200);
+    until("it is used again", || proxy_get("/").text() == A);
+
+    servers.iter().for_each(|server| server.answer(500));
+    until("the endpoint opens", || proxy_get("/").status == 503);
+}
+
+#[test]
+fn posts_to_one_bad_address_do_not_trip_its_endpoint() {
+    let lab = Lab::new();
+    let servers = name_of_three(&lab);
+    let agent = lab.agent(&Lab::proxied(&[URL], "reset_timeout = 3600", ""));
+    servers.iter().for_each(|server| server.answer_after(200, ms(300)));
+    servers[0].answer(500);
+    let post = || Http::connect(PROXY).request("POST", "/", &[], "x").status;
+    assert!(together(15, |_| post()).contains(&500));
+    assert_eq!((together(15, |_| post()), agent.state(0).as_str()), (vec![200; 15], "closed"));
+}
+
+#[test]
+fn a_servfail_under_a_search_list_or_for_one_family_is_not_the_endpoints_fault() {
+    for failing in [&[RecordType::A, RecordType::AAAA][..], &[RecordType::A]] {
+        let lab = Lab::new();
+        lab.write("resolv.conf", "nameserver 127.0.0.53\nsearch example.net\noptions timeout:1\n");
+        let (dns, _server) = (Dns::start(), Server::start(A));
+        dns.set(NAME, &["192.0.2.10", "2001:db8:dead::1"]);
+        dns.fail(failing);
+        let agent = lab.agent(&Lab::proxied(&[URL], "failure_threshold = 1", ""));
+        assert_eq!((statuses(&["/"; 2]), agent.state(0).as_str()), (vec![502; 2], "closed"));
+        dns.fail(&[]);
+        until("the name is found", || proxy_get("/").status == 200);
+        dns.fail(failing);
+        until("the agent has noticed", || agent.endpoint(0)["dns"].is_string());
+        assert_eq!(proxy_get("/").status, 200);
+    }
+}
+
+#[test]
+fn a_slow_first_nameserver_is_waited_for_and_outranks_a_quick_second() {
+    let lab = Lab::new();
+    lab.write("resolv.conf", "nameserver 127.0.0.53\nnameserver 127.0.0.54\n");
+    let (first, _ignorant, _server) =
+        (Dns::start(), Dns::start_at("127.0.0.54:53"), Server::start(A));
+    first.set(NAME, &["192.0.2.10"]);
+    first.delay(ms(2_500));
+    let _agent = lab.agent(&Lab::proxied(&[URL], "", ""));
+    assert_eq!(proxy_get("/").status, 200);
+}
+
+#[test]
+fn etc_hosts_may_be_in_latin_1_and_nsswitch_says_what_is_asked_first() {
+    for (order, server) in [("files dns", A), ("dns files", B)] {
+        let lab = Lab::new();
+        lab.write("hosts", [b"# caf\xe9\n192.0.2.10 ", NAME.as_bytes(), b"\n"].concat());
+        lab.write("nsswitch.conf", format!("hosts: {order}\n"));
+        let (dns, _servers) = (Dns::start(), [A, B].map(Server::start));
+        dns.set(NAME, &["192.0.2.11"]);
+        let _agent = lab.agent(&Lab::proxied(&[URL], "", ""));
+        assert_eq!(proxy_get("/").text(), server);
+    }
 }

@@ -127,3 +127,64 @@ fn max_in_flight_sheds_and_counts_nothing() {
     drop(streaming);
     until("the slot is free", || proxy_get("/").status == 200);
 }
+
+#[test]
+fn with_slow_start_an_endpoint_that_has_recovered_gets_few_of_its_turns_at_first() {
+    let (agent, _a, _b, _lab) = two_mirrors("slow_start = 3600");
+    let share = || served_by(200).iter().filter(|it| *it == A).count();
+    assert_eq!(share(), 100);
+    agent.cli(&["force", "open", "web:http://192.0.2.10"]);
+    agent.cli(&["reset", "web:http://192.0.2.10"]);
+    assert!(share() < 50);
+    agent.cli(&["force", "open", "web:http://192.0.2.11"]);
+    assert_eq!(share(), 200, "with no other endpoint it takes them all");
+}
+
+#[test]
+fn max_open_percent_keeps_part_of_a_failing_pool_in_use() {
+    let lab = Lab::new();
+    let [a, b] = [A, B].map(Server::start);
+    let agent = lab.agent(&Lab::proxied(
+        &[&a.url, &b.url],
+        "reset_timeout = 3600",
+        "max_open_percent = 50",
+    ));
+    assert_eq!(statuses(&["/status/500"; 20]), [500; 20]);
+    assert_eq!([agent.state(0), agent.state(1)], ["open", "closed"]);
+}
+
+#[test]
+fn a_retry_budget_bounds_the_retries_when_everything_fails() {
+    let (agent, _a, _b, _lab) = two_mirrors("retry_budget_percent = 20");
+    statuses(&["/status/500"; 100]);
+    // The reserve of ten, and a fifth of the requests after the first.
+    assert_eq!(agent.metric("breaker_retries_total", &[]), 29.0);
+}
+
+#[test]
+fn slow_calls_are_delivered_and_count() {
+    let lab = Lab::new();
+    let server = Server::start(A);
+    let agent =
+        lab.agent(&Lab::proxied(&[&server.url], "slow_call = 0.2\nreset_timeout = 3600", ""));
+    assert_eq!(statuses(&["/delay/300"; 4]), [200, 200, 200, 503]);
+    assert_contains!(agent.endpoint(0)["reason"], "slower than slow_call");
+}
+
+#[test]
+fn the_access_log_gives_the_reason_for_our_own_answers_and_no_query() {
+    let (agent, a, b, _lab) = two_mirrors("access_log = true");
+    proxy_get("/a\"b?token=s3cret");
+    agent.await_log(r#"method="GET" path="/a\"b" status=200"#);
+    agent.await_log(r#"endpoint="http://192.0.2.10""#);
+    let gone = Raw::send("GET /delay/400 HTTP/1.1\r\nHost: x\r\n\r\n");
+    until("a server has it", || a.requests() + b.requests() == 2);
+    drop(gone);
+    agent.await_log("the client hung up");
+    agent.cli(&["force", "open", "web"]);
+    proxy_get("/");
+    agent.await_log(
+        r#"reason="circuit open for web:http://192.0.2.10: forced open by an operator""#,
+    );
+    assert!(!agent.log().contains("s3cret"));
+}

@@ -182,8 +182,11 @@ fn tls_uses_sni_ca_file_and_negotiates_http2() {
     {
         let lab = Lab::new();
         let server = tls_server(&lab, NAME, protocols);
-        let _agent =
-            lab.agent(&Lab::proxied(&[&format!("https://{NAME}")], "", "ca_file = 'ca.pem'"));
+        let _agent = lab.agent(&Lab::proxied(
+            &[&format!("https://{NAME}")],
+            "",
+            "ca_file = 'ca.pem'\nprotocol = 'http2'",
+        ));
         let mut client = Http::connect(PROXY);
         assert_eq!([0, 1].map(|_| client.request("POST", "/digest", &[], "abc").status), [200; 2]);
         assert_eq!(

@@ -4,11 +4,12 @@ use std::{
     collections::HashMap,
     net::{IpAddr, UdpSocket},
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use hickory_proto::{
     op::{Message, ResponseCode},
-    rr::{RData, Record},
+    rr::{RData, Record, RecordType},
 };
 
 use crate::ms;
@@ -17,13 +18,20 @@ use crate::ms;
 struct Zone {
     names: HashMap<String, Vec<IpAddr>>,
     down: bool,
+    /// Queries of these types get SERVFAIL, if the name exists.
+    failing: Vec<RecordType>,
+    delay: Duration,
 }
 
 pub struct Dns(Arc<Mutex<Zone>>);
 
 impl Dns {
     pub fn start() -> Self {
-        let socket = UdpSocket::bind("127.0.0.53:53").unwrap();
+        Self::start_at("127.0.0.53:53")
+    }
+
+    pub fn start_at(address: &str) -> Self {
+        let socket = Arc::new(UdpSocket::bind(address).unwrap());
         socket.set_read_timeout(Some(ms(200))).unwrap();
         let zone = Arc::new(Mutex::new(Zone::default()));
         let watched = Arc::downgrade(&zone);
@@ -31,9 +39,14 @@ impl Dns {
             let mut packet = [0; 1500];
             while let Some(zone) = watched.upgrade() {
                 if let Ok((length, client)) = socket.recv_from(&mut packet)
-                    && let Some(answer) = zone.lock().unwrap().answer(&packet[..length])
+                    && let zone = zone.lock().unwrap()
+                    && let Some(answer) = zone.answer(&packet[..length])
                 {
-                    _ = socket.send_to(&answer, client);
+                    let (socket, delay) = (socket.clone(), zone.delay);
+                    std::thread::spawn(move || {
+                        std::thread::sleep(delay);
+                        socket.send_to(&answer, client)
+                    });
                 }
             }
         });
@@ -47,6 +60,14 @@ impl Dns {
             .unwrap()
             .names
             .insert(format!("{name}."), addresses.iter().map(|ip| ip.parse().unwrap()).collect());
+    }
+
+    pub fn fail(&self, types: &[RecordType]) {
+        self.0.lock().unwrap().failing = types.into();
+    }
+
+    pub fn delay(&self, delay: Duration) {
+        self.0.lock().unwrap().delay = delay;
     }
 
     /// While it is down, it does not answer at all.
@@ -68,6 +89,9 @@ impl Zone {
             .filter(|addresses| !addresses.is_empty())
         {
             None => response.metadata.response_code = ResponseCode::NXDomain,
+            Some(_) if self.failing.contains(&query.query_type()) => {
+                response.metadata.response_code = ResponseCode::ServFail
+            }
             Some(addresses) => {
                 let data = addresses
                     .iter()

@@ -85,6 +85,10 @@ impl Lab {
             &lab.write("resolv.conf", "nameserver 127.0.0.53\noptions timeout:1\n"),
             "/etc/resolv.conf".as_ref(),
         );
+        bind(
+            &lab.write("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n"),
+            "/etc/nsswitch.conf".as_ref(),
+        );
         let others =
             OTHER_ADDRESSES.map(|address| format!("address add {address} dev lo\n")).concat();
         sh(&format!(
@@ -169,8 +173,16 @@ impl Lab {
     pub fn command_in(cgroup: &Path, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new("sh");
         command.args(["-c", r#"echo 0 > "$0/cgroup.procs" && exec "$@""#]).arg(cgroup).arg(program);
-        let inherited =
-            ["SUDO_UID", "SUDO_GID", "http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"];
+        let inherited = [
+            "SUDO_UID",
+            "SUDO_GID",
+            "http_proxy",
+            "https_proxy",
+            "HTTP_PROXY",
+            "HTTPS_PROXY",
+            "no_proxy",
+            "NO_PROXY",
+        ];
         inherited.iter().for_each(|name| _ = command.env_remove(name));
         command
     }
@@ -238,7 +250,12 @@ impl Drop for Lab {
         {
             std::thread::sleep(ms(10));
         }
-        for mounted in [self.binary.as_path(), "/etc/hosts".as_ref(), "/etc/resolv.conf".as_ref()] {
+        for mounted in [
+            self.binary.as_path(),
+            "/etc/hosts".as_ref(),
+            "/etc/resolv.conf".as_ref(),
+            "/etc/nsswitch.conf".as_ref(),
+        ] {
             _ = umount2(mounted, MntFlags::MNT_DETACH);
         }
     }

@@ -33,9 +33,9 @@ pub use link::Link;
 pub use node::Node;
 pub use packages::{FETCHERS, ORIGIN};
 pub use process::{Process, run, sh, succeed};
-pub use server::{Seen, Server};
+pub use server::{Seen, Server, Tuning, digest};
 pub use sockets::Sockets;
-pub use tls::Authority;
+pub use tls::{Authority, server_config};
 
 /// The proxy port of [`Lab::proxied`] configs.
 pub const PROXY: &str = "127.0.0.1:4000";

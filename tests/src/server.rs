@@ -9,6 +9,8 @@
 //! | `/events/N` | an event stream of N events, 300 ms apart |
 //! | `/broken/0` | a body that breaks off; with 1, one that stalls |
 //! | `/grpc/N` | that gRPC status, in trailers |
+//! | `/header/N` | a header of N bytes |
+//! | `/reset` | none: the stream is reset |
 //! | `/ws` | a switch to a protocol that echoes |
 //! | anything else | its own address, with the status and delay last set |
 //!
@@ -39,7 +41,7 @@ use sha2::{Digest, Sha256};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpSocket,
-    sync::oneshot,
+    sync::{Notify, oneshot},
     time::sleep,
 };
 use tokio_rustls::TlsAcceptor;
@@ -64,7 +66,24 @@ impl Seen {
     }
 }
 
+/// How it treats HTTP/2.
+#[derive(Clone, Copy, Default)]
+pub struct Tuning {
+    pub max_streams: Option<u32>,
+    /// It shuts each connection down gracefully after this many requests.
+    pub goaway_after: Option<usize>,
+    /// Of this many requests on a connection, the last gets REFUSED_STREAM and is not noted.
+    pub refuse_every: Option<usize>,
+}
+
+pub fn digest(text: &str) -> String {
+    format!("{:x}", Sha256::digest(text))
+}
+
 struct State {
+    tuning: Tuning,
+    /// Each request holds a clone until its response begins.
+    running: Arc<()>,
     name: String,
     /// The status and the delay.
     usual: Mutex<(u16, Duration)>,
@@ -87,9 +106,15 @@ impl Server {
     }
 
     pub fn start_with(at: &str, tls: Option<TlsAcceptor>) -> Self {
+        Self::start_tuned(at, tls, Tuning::default())
+    }
+
+    pub fn start_tuned(at: &str, tls: Option<TlsAcceptor>, tuning: Tuning) -> Self {
         let url = format!("{}://{at}", if tls.is_some() { "https" } else { "http" });
         let (alias, seen, connections) = Default::default();
         let state = Arc::new(State {
+            tuning,
+            running: Arc::default(),
             name: at.into(),
             usual: Mutex::new((200, Duration::ZERO)),
             alias,
@@ -159,6 +184,11 @@ impl Server {
         self.state.seen.lock().unwrap().len()
     }
 
+    /// The requests that it is still working on.
+    pub fn running(&self) -> usize {
+        Arc::strong_count(&self.state.running) - 1
+    }
+
     pub fn connections(&self) -> usize {
         self.state.connections.load(Relaxed)
     }
@@ -178,27 +208,43 @@ async fn serve(
     state: Arc<State>,
     server_name: Option<String>,
 ) {
+    let (Tuning { max_streams, goaway_after, refuse_every }, count, enough) =
+        (state.tuning, AtomicUsize::new(0), Notify::new());
     let service = service_fn(|request: Request<Incoming>| {
+        let count = count.fetch_add(1, Relaxed) + 1;
+        if goaway_after == Some(count) {
+            enough.notify_one();
+        }
         let (method, target) = (request.method().to_string(), request.uri().to_string());
         let (version, headers) = (request.version(), request.headers().clone());
-        state.seen.lock().unwrap().push(Seen {
-            method,
-            target,
-            version,
-            headers,
-            server_name: server_name.clone(),
-        });
-        respond(request, state.clone())
+        let seen = Seen { method, target, version, headers, server_name: server_name.clone() };
+        let refused = refuse_every.is_some_and(|every| count.is_multiple_of(every));
+        state.seen.lock().unwrap().extend((!refused).then_some(seen));
+        let state = state.clone();
+        async move {
+            if refused {
+                Err(h2::Reason::REFUSED_STREAM.into())
+            } else {
+                respond(request, state).await
+            }
+        }
     });
-    _ = auto::Builder::new(TokioExecutor::new())
-        .serve_connection_with_upgrades(TokioIo::new(stream), service)
-        .await;
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http2().max_concurrent_streams(max_streams.unwrap_or(200));
+    let mut connection =
+        std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    tokio::select! {
+        _ = &mut connection => return,
+        () = enough.notified() => connection.as_mut().graceful_shutdown(),
+    }
+    _ = connection.await;
 }
 
 async fn respond(
     mut request: Request<Incoming>,
     state: Arc<State>,
-) -> Result<Response<Body>, hyper::Error> {
+) -> Result<Response<Body>, h2::Error> {
+    let _running = state.running.clone();
     let mut response = Response::builder();
     for (name, value) in request.headers() {
         if let Some(name) = name.as_str().strip_prefix("x-reply-") {
@@ -214,13 +260,16 @@ async fn respond(
     let data = |bytes: Bytes| Ok(Frame::data(bytes));
     let response = match word {
         "status" => response.status(number as u16).body(text(&state.name)),
+        "header" => response.header("x-large", "x".repeat(number)).body(text("")),
+        "reset" => return Err(h2::Reason::INTERNAL_ERROR.into()),
         "bytes" => response
             .header("content-length", number)
             .body(frames(stream::iter(pattern(number).map(data)))),
         "digest" => {
             let mut digest = Sha256::new();
             while let Some(frame) = request.frame().await {
-                digest.update(frame?.into_data().unwrap_or_default());
+                digest
+                    .update(frame.map_err(|_| h2::Reason::CANCEL)?.into_data().unwrap_or_default());
             }
             response.body(text(&format!("{:x}", digest.finalize())))
         }
@@ -269,7 +318,7 @@ async fn respond(
             } else {
                 *state.usual.lock().unwrap()
             };
-            request.into_body().collect().await?;
+            request.into_body().collect().await.map_err(|_| h2::Reason::CANCEL)?;
             if !delay.is_zero() {
                 sleep(delay).await;
             }

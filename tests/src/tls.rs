@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::{
-    ServerConfig,
+    RootCertStore, ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::WebPkiClientVerifier,
 };
 use tokio_rustls::TlsAcceptor;
 
@@ -35,19 +36,27 @@ impl Authority {
 
     pub fn acceptor(&self, name: &str, protocols: &[&str]) -> TlsAcceptor {
         let (certificate, key) = self.issue(name);
-        let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap()];
-        let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap();
-        #[allow(deprecated)] // As in the agent.
-        let builder =
-            ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
-        let mut config = builder
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_no_client_auth()
-            .with_single_cert(chain, key)
-            .unwrap();
+        let mut config = server_config(&certificate, &key, None);
         config.alpn_protocols =
             protocols.iter().map(|protocol| protocol.as_bytes().into()).collect();
         Arc::new(config).into()
     }
+}
+
+/// With `clients`, each client has to show a certificate from that authority.
+pub fn server_config(certificate: &str, key: &str, clients: Option<&Authority>) -> ServerConfig {
+    let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap()];
+    #[allow(deprecated)] // As in the agent.
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let verifier = clients.map_or(WebPkiClientVerifier::no_client_auth(), |authority| {
+        let mut roots = RootCertStore::empty();
+        roots.add(authority.0.der().clone()).unwrap();
+        WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build().unwrap()
+    });
+    ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(chain, PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap())
+        .unwrap()
 }

@@ -6,7 +6,7 @@ use std::{
     fs::File,
     io::{self, Write},
     os::{
-        fd::{AsFd, AsRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, OwnedFd, RawFd},
         unix::process::CommandExt,
     },
     process::Command,
@@ -93,6 +93,13 @@ pub fn driver_of(interface: &str) -> io::Result<String> {
     })?;
     let name = CStr::from_bytes_until_nul(bytemuck::cast_slice(&info[1..])).unwrap_or_default();
     Ok(name.to_string_lossy().into_owned())
+}
+
+/// What has been written to a TCP socket, and not yet acknowledged by its peer.
+pub fn unacknowledged_bytes(socket: RawFd) -> Option<u32> {
+    let mut bytes = 0_u32;
+    // SAFETY: SIOCOUTQ, which has the number of TIOCOUTQ, writes one integer to `bytes`.
+    (unsafe { libc::ioctl(socket, libc::TIOCOUTQ, &raw mut bytes) } == 0).then_some(bytes)
 }
 
 /// Gives freed heap back to the kernel, after work that is large and rare.

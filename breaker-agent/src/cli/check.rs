@@ -31,8 +31,10 @@ pub fn check(global: &Global, cgroup: Cgroup, output: Output) -> Result<()> {
         page += &format!("{} ({proxy}, {probe})\n", paint(&upstream.name, BOLD));
         for endpoint in &upstream.endpoints {
             let pool = if endpoint.fallback { " (fallback)" } else { "" };
+            let via =
+                endpoint.via.as_ref().map_or(String::new(), |it| format!(" through {}", it.label));
             page += &format!(
-                "  {}{pool}\n{}",
+                "  {}{pool}{via}\n{}",
                 paint(&endpoint.location.label, PLAIN),
                 describe(&endpoint.policy)
             );
@@ -73,7 +75,7 @@ fn describe(policy: &Policy) -> String {
     let seconds = |duration: std::time::Duration| format!("{}s", duration.as_secs_f64());
     format!(
         "    enabled={} liveness={}{rule} failure_threshold={} success_threshold={} reset_timeout={} max_reset_timeout={}\n    \
-         break_on={} connect_timeout={} timeout={} max_retry_after={} refuse={} recheck={}\n",
+         break_on={} connect_timeout={} timeout={} slow_call={} max_retry_after={} refuse={} recheck={}\n",
         policy.enabled,
         policy.liveness.word(),
         policy.failure_threshold,
@@ -83,6 +85,7 @@ fn describe(policy: &Policy) -> String {
         break_on_names(policy.break_on).join(","),
         seconds(policy.connect_timeout),
         seconds(policy.timeout),
+        policy.slow_call.map_or("none".into(), seconds),
         policy.max_retry_after.map_or("none".into(), seconds),
         policy.refuse.word(),
         policy.recheck,
@@ -113,6 +116,7 @@ fn policy_json(policy: &Policy) -> Value {
         "break_on": break_on_names(policy.break_on),
         "connect_timeout": policy.connect_timeout.as_secs_f64(),
         "timeout": policy.timeout.as_secs_f64(),
+        "slow_call": policy.slow_call.map(|limit| limit.as_secs_f64()),
         "max_retry_after": policy.max_retry_after.map(|cap| cap.as_secs_f64()),
         "refuse": policy.refuse.word(),
         "recheck": policy.recheck,

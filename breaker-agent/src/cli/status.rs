@@ -136,6 +136,10 @@ fn address_row(address: &Address, indent: &str, count: &impl Fn(u64, u64) -> Cel
         if held { Cell("refused".into(), BAD) } else { text::state_cell(circuit) },
         text::next_trial(circuit).into(),
         if who.is_none() { count(address.refused, address.would_refuse) } else { "".into() },
-        if held { &circuit.reason } else { reason(circuit) }.into(),
+        match if held { &circuit.reason } else { reason(circuit) } {
+            "" if address.set_aside => "it failed the proxy, which prefers the other addresses",
+            reason => reason,
+        }
+        .into(),
     ]
 }

@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use breaker_core::Liveness;
 
 use super::{
-    CgroupChoice, Config, Host, Location, Scheme, Upstream, break_on_names, document::Problem, raw,
+    CgroupChoice, Config, Host, Location, Scheme, Trust, Upstream, break_on_names,
+    document::Problem, raw,
 };
 
 /// More would bury the first ones.
@@ -61,12 +62,15 @@ pub fn upstream(upstream: &Upstream, tables: &[&raw::Policy]) -> Vec<String> {
             "min_pool_size is above the number of endpoints, so any fallback is always in use; lower it",
         ),
         (
-            !upstream.roots.is_empty() && !speaks_tls,
-            "ca_file is used only when the proxy or a probe speaks to an https:// endpoint",
+            upstream.trust != Trust::default() && !speaks_tls,
+            "ca_file or cert_file is used only when the proxy or a probe speaks to an https:// endpoint",
         ),
         (
-            upstream.http2 && !has(Scheme::Http),
-            "http2 applies only to http:// endpoints, since https:// negotiates it; remove it",
+            !proxied
+                && (upstream.access_log
+                    || upstream.slow_start.is_some()
+                    || upstream.retry_budget_percent.is_some()),
+            "access_log, slow_start and retry_budget_percent act only in the proxy; add listen",
         ),
         (
             written(|table| table.leaky.threshold.is_some() || table.leaky.rate.is_some())
@@ -97,6 +101,20 @@ pub fn upstream(upstream: &Upstream, tables: &[&raw::Policy]) -> Vec<String> {
         checks.into_iter().filter(|(applies, _)| *applies).map(|(_, message)| message.to_owned()),
     );
     warnings
+}
+
+/// A fallback on another host may be another company's. One with credentials of its own still gets
+/// the client's cookies.
+pub fn credentials(upstream: &Upstream) -> Option<String> {
+    let (fallback, pool): (Vec<_>, Vec<_>) = upstream.endpoints.iter().partition(|it| it.fallback);
+    let other =
+        fallback.iter().find(|it| pool.iter().all(|own| own.location.host != it.location.host));
+    other.filter(|_| upstream.listen.is_some()).map(|other| {
+        format!(
+            "clients' Authorization and cookies also go to the fallback {}; set credentials_to_fallback to false, or to true if that is meant",
+            other.location.label
+        )
+    })
 }
 
 pub fn whole(config: &Config, file: &raw::File) -> Vec<Problem> {

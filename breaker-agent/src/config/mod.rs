@@ -2,6 +2,7 @@
 
 mod document;
 mod environment;
+mod forward_proxy;
 mod lint;
 mod location;
 mod policy;
@@ -9,6 +10,7 @@ mod raw;
 mod resolve;
 #[cfg(test)]
 mod tests;
+mod trust;
 mod upstreams;
 mod values;
 
@@ -25,8 +27,8 @@ use breaker_core::{NeverRefuse, Policy, Range};
 pub use environment::Environment;
 use hyper::{HeaderMap, Method, StatusCode};
 pub use location::{Host, Location, Scheme, redact};
-use rustls::pki_types::CertificateDer;
-pub use values::{CgroupChoice, FromText, Seconds, Word, break_on_names, nearest};
+pub use trust::{Trust, crypto};
+pub use values::{CgroupChoice, FromText, Protocol, Seconds, Word, break_on_names, nearest};
 
 pub const DEFAULT_SOCKET: &str = "/run/breaker/admin.sock";
 /// Room for the most endpoints allowed, each with a table of its own.
@@ -83,15 +85,21 @@ pub struct Upstream {
     pub min_pool_size: usize,
     pub retries: usize,
     pub max_in_flight: Option<usize>,
-    /// Trusted besides the system's roots.
-    pub roots: Vec<CertificateDer<'static>>,
-    pub http2: bool,
+    pub retry_budget_percent: Option<f64>,
+    pub max_open_percent: Option<f64>,
+    pub slow_start: Option<Duration>,
+    pub credentials_to_fallback: bool,
+    pub access_log: bool,
+    pub trust: Trust,
+    pub protocol: Protocol,
     pub probe: Option<Probe>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Endpoint {
     pub location: Location,
+    /// The company's proxy, if the agent reaches the endpoint through one.
+    pub via: Option<Box<Location>>,
     pub fallback: bool,
     pub policy: Arc<Policy>,
 }

@@ -94,6 +94,7 @@ impl Layered {
         set(&mut policy.success_threshold, get(&table.success_threshold).map(|count| count.0));
         set(&mut policy.connect_timeout, get(&table.connect_timeout).map(|wait| wait.0));
         set(&mut policy.timeout, get(&table.timeout).map(|wait| wait.0));
+        set(&mut policy.slow_call, get(&table.slow_call).map(|limit| Some(limit.0)));
         set(&mut policy.max_retry_after, get(&table.max_retry_after).map(|wait| Some(wait.0)));
         set(&mut policy.leaky.rate, get(&table.leaky.rate).map(|amount| amount.0));
         set(&mut policy.leaky.capacity, get(&table.leaky.capacity).map(|amount| amount.0));

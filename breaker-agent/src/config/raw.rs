@@ -7,7 +7,7 @@ use hyper::{Method, StatusCode};
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::values::{Amount, CgroupChoice, Class, Count, OrOff, Scalar, Seconds};
+use super::values::{Amount, CgroupChoice, Class, Count, OrOff, Protocol, Scalar, Seconds};
 
 pub const TABLES: [&str; 6] =
     ["circuit_breaker", "upstreams", "kernel", "kubernetes", "admin", "limits"];
@@ -50,6 +50,7 @@ pub struct Policy {
     pub break_on: List<Class>,
     pub connect_timeout: Key<Seconds>,
     pub timeout: Key<Seconds>,
+    pub slow_call: Key<Seconds>,
     pub max_retry_after: Key<Seconds>,
     pub refuse: Key<Refuse>,
     pub recheck: Key<bool>,
@@ -92,7 +93,15 @@ pub struct Upstream {
     pub retries: Key<Count<0>>,
     pub max_in_flight: Key<Count>,
     pub ca_file: Key<PathBuf>,
+    pub cert_file: Key<PathBuf>,
+    pub key_file: Key<PathBuf>,
     pub http2: Key<bool>,
+    pub protocol: Key<Protocol>,
+    pub retry_budget_percent: Key<Amount<100>>,
+    pub max_open_percent: Key<Amount<100>>,
+    pub slow_start: Key<Seconds>,
+    pub credentials_to_fallback: Key<bool>,
+    pub access_log: Key<bool>,
     pub probe: Option<Probe>,
 }
 

@@ -11,15 +11,16 @@ use hyper::{
     header::{HeaderName, HeaderValue},
     http::uri::PathAndQuery,
 };
-use rustls::pki_types::{CertificateDer, pem::PemObject};
 use toml::Spanned;
 
 use super::{
-    Endpoint, Location, Probe, Scheme, Source, Upstream,
+    Endpoint, Location, Mode, Probe, Protocol, Scheme, Source, Upstream,
     document::Problem,
+    forward_proxy::ForwardProxy,
     lint, nearest,
     policy::Layered,
     raw::{self, get, list},
+    trust,
 };
 
 /// With discovered addresses and pods' circuits, this many still fit the kernel's map.
@@ -51,14 +52,30 @@ pub fn resolve(
     let drafts = gather(source, file)?;
     let mut upstreams = Vec::new();
     let mut endpoints = 0;
-    let mut unused = Vec::new();
+    let (mut unused, mut forward_proxy) = (Vec::new(), None);
     for draft in drafts.values() {
         let place = draft.table.map(|(key, _)| key).or(draft.exact.first().map(|exact| exact.key));
         let Some(place) = place else {
             unused.extend(draft.bare.map(|(key, _)| key));
             continue;
         };
-        let upstream = build(source, draft, place, global)?;
+        let mut upstream = build(source, draft, place, global)?;
+        let is_dialled = upstream.listen.is_some() || upstream.probe.is_some();
+        for endpoint in upstream
+            .endpoints
+            .iter_mut()
+            .filter(|it| is_dialled && it.location.scheme == Scheme::Https)
+        {
+            let proxy = forward_proxy
+                .get_or_insert_with(|| ForwardProxy::of(&source.environment, warnings));
+            endpoint.via = proxy.as_ref().and_then(|proxy| proxy.for_endpoint(&endpoint.location));
+        }
+        let is_unset =
+            draft.table.is_some_and(|(_, table)| table.credentials_to_fallback.is_none());
+        if source.mode == Mode::Check && is_unset {
+            warnings
+                .extend(lint::credentials(&upstream).map(|message| Problem::at(place, message)));
+        }
         endpoints += upstream.endpoints.len();
         if endpoints > MAX_ENDPOINTS {
             return Err(Problem::at(
@@ -177,8 +194,13 @@ fn build(
         min_pool_size: get(&table.min_pool_size).map_or(1, |count| count.0 as usize),
         retries: get(&table.retries).map_or(1, |count| count.0 as usize),
         max_in_flight: get(&table.max_in_flight).map(|count| count.0 as usize),
-        roots: roots(source, table)?,
-        http2: get(&table.http2).unwrap_or(false),
+        retry_budget_percent: get(&table.retry_budget_percent).map(|percent| percent.0),
+        max_open_percent: get(&table.max_open_percent).map(|percent| percent.0),
+        slow_start: get(&table.slow_start).map(|ramp| ramp.0),
+        credentials_to_fallback: get(&table.credentials_to_fallback).unwrap_or(true),
+        access_log: get(&table.access_log).unwrap_or(false),
+        trust: trust::resolve(source, table)?,
+        protocol: protocol(table)?,
         probe: table.probe.as_ref().map(|table| probe(source, table)).transpose()?,
     })
 }
@@ -254,24 +276,19 @@ fn with_policies(
     let common = Arc::new(named.finish());
     let endpoint = |(location, fallback): (Location, bool)| {
         let policy = own.get(location.label.as_str()).unwrap_or(&common).clone();
-        Endpoint { location, fallback, policy }
+        Endpoint { location, via: None, fallback, policy }
     };
     Ok(locations.into_iter().map(endpoint).collect())
 }
 
-fn roots(source: &Source, table: &raw::Upstream) -> Result<Vec<CertificateDer<'static>>, Problem> {
-    let Some(place) = &table.ca_file else { return Ok(Vec::new()) };
-    let path = source.beside_file(&place.get_ref().0);
-    let fail = |why: String| {
-        Problem::at(place, format!("{}: {why}; name a PEM file of certificates", path.display()))
-    };
-    let pem = std::fs::read_to_string(&path).map_err(|error| fail(error.to_string()))?;
-    let roots: Result<Vec<_>, _> =
-        CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes()).collect();
-    let roots = roots.map_err(|error| fail(error.to_string()))?;
-    match rustls::RootCertStore::empty().add_parsable_certificates(roots.iter().cloned()) {
-        (0, _) => Err(fail("it holds no certificate".into())),
-        _ => Ok(roots),
+/// `http2 = true` is another way to write `protocol = "http2"`.
+fn protocol(table: &raw::Upstream) -> Result<Protocol, Problem> {
+    match (&table.protocol, get(&table.http2)) {
+        (Some(place), Some(_)) => {
+            Err(Problem::at(place, "protocol and http2 are one setting; keep one"))
+        }
+        (_, Some(true)) => Ok(Protocol::Http2),
+        (key, _) => Ok(get(key).unwrap_or(Protocol::Auto)),
     }
 }
 

@@ -123,6 +123,20 @@ impl Word for Refuse {
     ];
 }
 
+/// The version of HTTP that is spoken to an upstream's endpoints.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    /// HTTP/1.1, except over TLS for gRPC, or to a server that speaks only HTTP/2.
+    Auto,
+    Http1,
+    Http2,
+}
+
+impl Word for Protocol {
+    const WORDS: &[(&str, Self)] =
+        &[("auto", Self::Auto), ("http1", Self::Http1), ("http2", Self::Http2)];
+}
+
 /// An entry of `break_on`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Class {

@@ -27,7 +27,7 @@ use tokio::sync::mpsc;
 
 use crate::{
     api::{Done, EventKind},
-    bpf::{LEASE, Maps, Report, Reports, RingBuffers, Settings},
+    bpf::{self, LEASE, Maps, Report, Reports, RingBuffers, Settings},
     clock::{self, Moment},
     config::Host,
     english,
@@ -70,6 +70,7 @@ pub fn start(
             ticks: 0,
         };
         control.configure();
+        bpf::sys::release_free_memory();
         Ok(control.run(inbox, reports))
     })?;
     Ok((events, published))
@@ -139,6 +140,7 @@ impl Control {
             Event::Configured(catalog) => {
                 self.catalog = catalog;
                 self.configure();
+                bpf::sys::release_free_memory();
             }
             Event::Reloaded(result) => self.on_reloaded(result),
             Event::Resolved(host) => self.on_resolved(host),

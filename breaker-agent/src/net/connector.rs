@@ -3,12 +3,12 @@
 use std::{
     net::SocketAddr,
     sync::{
-        Arc, Mutex,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
+use breaker_core::Policy;
 use hyper::{
     Request, Uri, Version,
     body::{Body, Bytes},
@@ -18,14 +18,17 @@ use hyper::{
 use tokio::net::TcpStream;
 
 use super::{
+    balancer::Balancer,
+    dial::{dial, in_order},
     dialer::Dialer,
     failure::Failure,
-    name::Name,
+    name::{Answer, Name},
     sender::Sender,
-    tls::{Purpose, Tls},
+    tls::{Offer, Tls},
+    tunnel,
 };
 use crate::{
-    config::{self, Host, Location, Scheme},
+    config::{self, Host, Location, Protocol, Scheme},
     timer::within,
 };
 
@@ -33,13 +36,17 @@ pub struct Connector {
     /// Never reused, so it can key a pool of connections.
     pub id: u64,
     pub location: Location,
-    /// `None` if the host is an IP address.
+    /// The company's proxy, if the endpoint is reached through one.
+    pub via: Option<Box<Location>>,
+    /// The name of the host that is dialled. `None` if that is an IP address.
     pub name: Option<Arc<Name>>,
-    pub(super) dialer: Dialer,
-    /// The address that answered last, which is tried first.
-    pub(super) favourite: Mutex<Option<SocketAddr>>,
+    /// `None` unless the endpoint's own name is dialled.
+    pub balancer: Option<Balancer>,
+    dialer: Dialer,
     host_header: HeaderValue,
-    cleartext_http2: bool,
+    protocol: Protocol,
+    /// The endpoint turned out to speak no HTTP/1.
+    needs_http2: AtomicBool,
     tls: Option<Arc<Tls>>,
 }
 
@@ -48,33 +55,132 @@ impl Connector {
     pub fn factory(
         upstream: &config::Upstream,
         dialer: Dialer,
-    ) -> impl FnMut(&Location, Option<Arc<Name>>) -> Self {
+    ) -> impl FnMut(&config::Endpoint, Option<Arc<Name>>) -> Self {
         static LAST_ID: AtomicU64 = AtomicU64::new(0);
         let speaks_http = upstream.listen.is_some() || upstream.probe.is_some();
         let mut tls = None;
-        move |location, name| Self {
-            name,
-            dialer: dialer.clone(),
+        move |config::Endpoint { location, via, .. }, name| Self {
             id: LAST_ID.fetch_add(1, Relaxed),
             location: location.clone(),
+            via: via.clone(),
+            balancer: name
+                .clone()
+                .filter(|_| via.is_none())
+                .map(|it| Balancer::new(it, location.port)),
+            name,
+            dialer: dialer.clone(),
             host_header: location
                 .authority
                 .as_str()
                 .parse()
                 .expect("an authority is a valid header"),
-            cleartext_http2: upstream.http2,
+            protocol: upstream.protocol,
+            needs_http2: AtomicBool::new(false),
             tls: (speaks_http && location.scheme == Scheme::Https)
-                .then(|| tls.get_or_insert_with(|| Tls::trusting(&upstream.roots)).clone()),
-            favourite: Mutex::new(None),
+                .then(|| tls.get_or_insert_with(|| Tls::with(&upstream.trust)).clone()),
         }
     }
 
     /// Whether a connector made for `upstream` would do the same as those made for `before`.
     pub fn is_alike(upstream: &config::Upstream, before: &config::Upstream) -> bool {
-        let key = |upstream: &config::Upstream| {
-            (upstream.http2, upstream.listen.is_some(), upstream.probe.is_some())
+        let key = |it: &config::Upstream| (it.protocol, it.listen.is_some(), it.probe.is_some());
+        key(upstream) == key(before) && upstream.trust == before.trust
+    }
+
+    /// The endpoint's own addresses. There are none until its name is found, and none behind a
+    /// company's proxy, where it does not matter whether they can be reached directly.
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        if self.via.is_some() { Vec::new() } else { self.first_hops() }
+    }
+
+    pub fn first_hops(&self) -> Vec<SocketAddr> {
+        let hop = self.via.as_deref().unwrap_or(&self.location);
+        let ips = match (&hop.host, &self.name) {
+            (Host::Ip(ip), _) => vec![*ip],
+            (_, name) => name.as_ref().map(|name| name.ips()).unwrap_or_default(),
         };
-        key(upstream) == key(before) && upstream.roots == before.roots
+        ips.into_iter().map(|ip| SocketAddr::new(ip, hop.port)).collect()
+    }
+
+    /// Connects to `first` or, if that is slow to answer, to another of the endpoint's addresses.
+    pub async fn dial(
+        &self,
+        policy: &Policy,
+        first: Option<SocketAddr>,
+        has_tripped: impl Fn(SocketAddr) -> bool,
+    ) -> Result<(TcpStream, SocketAddr), Failure> {
+        let dialled = self.dial_first_hop(policy, first, has_tripped).await;
+        let Some(proxy) = &self.via else { return dialled };
+        let (stream, address) = dialled.map_err(|it| Failure::of_forward_proxy(proxy, &it))?;
+        // The proxy has a name to look up and a handshake to make.
+        let tunnel =
+            within(policy.connect_timeout * 2, tunnel::open(stream, proxy, &self.location));
+        Ok((tunnel.await.ok_or(Failure::ConnectTimeout)??, address))
+    }
+
+    async fn dial_first_hop(
+        &self,
+        policy: &Policy,
+        first: Option<SocketAddr>,
+        has_tripped: impl Fn(SocketAddr) -> bool,
+    ) -> Result<(TcpStream, SocketAddr), Failure> {
+        if let Some(name) = &self.name {
+            match within(policy.timeout, name.answer()).await {
+                Some(Answer::Found(_)) => {}
+                Some(Answer::NoSuchName) => return Err(Failure::NoSuchName),
+                Some(Answer::ResolverDown) | None => return Err(Failure::ResolverDown),
+            }
+        }
+        let balancer = self.balancer.as_ref();
+        let doubtful = |at| has_tripped(at) || balancer.is_some_and(|it| it.is_aside(at));
+        let order = in_order(self.first_hops(), first, doubtful);
+        let (stream, winner) = dial(&self.dialer, &order, policy.connect_timeout).await?;
+        for &outrun in order.iter().take_while(|&&at| at != winner) {
+            balancer.inspect(|it| it.on_outrun(outrun, policy));
+        }
+        Ok((stream, winner))
+    }
+
+    /// Whether to offer HTTP/2 for a request that `prefers` it, or does not.
+    ///
+    /// By default other requests go by HTTP/1.1. Each then has a connection and the kernel's flow
+    /// control to itself, where HTTP/2 would have us choose between a slow download and buffering
+    /// megabytes for each client that pauses.
+    pub fn offers_http2(&self, prefers: bool) -> bool {
+        match self.protocol {
+            Protocol::Http1 => false,
+            Protocol::Http2 => true,
+            Protocol::Auto => self.tls.is_some() && (prefers || self.needs_http2.load(Relaxed)),
+        }
+    }
+
+    /// HTTP/1.1 alone has failed in a way that suggests a server that speaks only HTTP/2. Says
+    /// whether HTTP/2 is offered from now on.
+    pub fn turn_to_http2(&self) -> bool {
+        self.needs_http2.store(true, Relaxed);
+        self.offers_http2(false)
+    }
+
+    /// Starts HTTP on a new connection, and TLS under it if need be. Also says whether the protocol
+    /// is only a guess, since the server agreed to none.
+    pub async fn handshake<B>(
+        &self,
+        stream: TcpStream,
+        offer: Offer,
+        policy: &Policy,
+    ) -> Result<(Sender<B>, bool), Failure>
+    where
+        B: Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Unpin + 'static,
+    {
+        let socket = std::os::fd::AsRawFd::as_raw_fd(&stream);
+        let Some(tls) = &self.tls else {
+            return Ok((Sender::start(stream, socket, offer.http2).await?, false));
+        };
+        let securing = tls.connect(stream, &self.location.host, offer);
+        let stream =
+            within(policy.connect_timeout, securing).await.ok_or(Failure::TlsTimeout)??;
+        let agreed = stream.get_ref().1.alpn_protocol().map(|it| it == b"h2");
+        Ok((Sender::start(stream, socket, agreed == Some(true)).await?, agreed.is_none()))
     }
 
     /// Points `request` at this endpoint. The path is only ever appended to the base, byte for byte,
@@ -93,7 +199,7 @@ impl Connector {
             "*" => path.clone(),
             path => format!("{base}{path}").try_into().map_err(too_long)?,
         });
-        if let Sender::Http2(_) = sender {
+        if let Sender::Http2(..) = sender {
             parts.scheme =
                 Some(if *scheme == Scheme::Https { uri::Scheme::HTTPS } else { uri::Scheme::HTTP });
             parts.authority = Some(authority.clone());
@@ -112,39 +218,5 @@ impl Connector {
         if let Some(credentials) = &self.location.authorization {
             request.headers_mut().insert(AUTHORIZATION, credentials.clone());
         }
-    }
-
-    /// It is empty until its name is found.
-    pub fn addresses(&self) -> Vec<SocketAddr> {
-        let ips = match (&self.location.host, &self.name) {
-            (Host::Ip(ip), _) => vec![*ip],
-            (_, name) => name.as_ref().map(|name| name.ips()).unwrap_or_default(),
-        };
-        ips.into_iter().map(|ip| SocketAddr::new(ip, self.location.port)).collect()
-    }
-
-    /// It rises whenever the addresses may have changed.
-    pub fn addresses_version(&self) -> u32 {
-        self.name.as_ref().map_or(0, |name| name.version())
-    }
-
-    /// Starts HTTP on a new connection, and TLS under it if need be. TLS may take up to `timeout`.
-    pub async fn handshake<B>(
-        &self,
-        stream: TcpStream,
-        purpose: Purpose,
-        timeout: Duration,
-    ) -> Result<Sender<B>, Failure>
-    where
-        B: Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Unpin + 'static,
-    {
-        let Some(tls) = &self.tls else {
-            return Sender::start(stream, self.cleartext_http2 && purpose != Purpose::Upgrade)
-                .await;
-        };
-        let securing = tls.connect(stream, &self.location.host, purpose);
-        let stream = within(timeout, securing).await.ok_or(Failure::TlsTimeout)??;
-        let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-        Sender::start(stream, http2).await
     }
 }

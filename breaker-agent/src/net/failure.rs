@@ -1,10 +1,15 @@
 //! Why an exchange with an endpoint gave no response, and whose fault that is.
 
-use std::{error::Error, io};
+use std::{error::Error, fmt::Display, io, net::SocketAddr};
 
 use breaker_core::{Fault, Observation};
+use h2::Reason;
 use hyper::StatusCode;
 use nix::errno::Errno;
+use rustls::{AlertDescription, CertificateError};
+
+use super::dialer::has_route;
+use crate::config::Location;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
@@ -22,6 +27,12 @@ pub enum Failure {
     TlsTimeout,
     #[error("TLS certificate error: {0}")]
     Certificate(String),
+    #[error("TLS certificate error: {0}")]
+    Untrusted(String),
+    #[error("TLS error: {0}; the server may want a cert_file, or settings that we lack")]
+    Unwelcome(String),
+    #[error("TLS error: the server speaks no protocol that we offered; see `protocol`")]
+    NoProtocol,
     #[error("TLS error: {0}")]
     Tls(String),
     #[error("response timeout")]
@@ -30,6 +41,10 @@ pub enum Failure {
     Stalled,
     #[error("connection broke: {0}")]
     Broken(String),
+    #[error("the server reset the stream: {0}")]
+    Reset(String),
+    #[error("the server turned the request away")]
+    TurnedAway,
     #[error("invalid response: {0}")]
     Invalid(String),
     /// This machine's, such as having no descriptor or port left.
@@ -41,10 +56,13 @@ pub enum Failure {
 
 impl Failure {
     /// The one place that sorts errnos.
-    pub fn of_connect(error: &io::Error) -> Self {
+    pub fn of_connect(error: &io::Error, address: SocketAddr) -> Self {
         match Errno::from_raw(error.raw_os_error().unwrap_or(0)) {
             Errno::ECONNREFUSED => Self::Refused,
             Errno::ETIMEDOUT => Self::ConnectTimeout,
+            Errno::ENETUNREACH | Errno::EHOSTUNREACH if !has_route(address) => {
+                Self::Local(format!("this host has no route to {address}"))
+            }
             errno @ (Errno::EHOSTUNREACH
             | Errno::ENETUNREACH
             | Errno::EHOSTDOWN
@@ -54,16 +72,55 @@ impl Failure {
         }
     }
 
+    pub fn of_forward_proxy(proxy: &Location, error: &dyn Display) -> Self {
+        Self::Local(format!("the proxy {} in HTTPS_PROXY failed: {error}", proxy.label))
+    }
+
+    /// Whom we trust, and what we offer and show, are our own settings. Other clients have theirs.
+    pub fn of_tls(error: &io::Error) -> Self {
+        use {CertificateError as Bad, rustls::Error as Tls};
+        match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            Some(Tls::InvalidCertificate(
+                why @ (Bad::ExpiredContext { .. } | Bad::NotValidForNameContext { .. }),
+            )) => Self::Certificate(why.to_string()),
+            Some(Tls::InvalidCertificate(Bad::UnknownIssuer)) => {
+                Self::Untrusted("its issuer is not trusted; add the CA as ca_file".into())
+            }
+            Some(Tls::InvalidCertificate(why)) => {
+                Self::Untrusted(format!("{why}; if it is self-signed, add it as ca_file"))
+            }
+            Some(Tls::AlertReceived(AlertDescription::NoApplicationProtocol)) => Self::NoProtocol,
+            Some(Tls::AlertReceived(AlertDescription::InternalError)) => {
+                Self::Tls(error.to_string())
+            }
+            Some(Tls::AlertReceived(_) | Tls::PeerIncompatible(_)) => {
+                Self::Unwelcome(error.to_string())
+            }
+            _ => Self::Tls(error.to_string()),
+        }
+    }
+
     pub fn of_http(error: &hyper::Error) -> Self {
         let causes = std::iter::successors(Some(error as &dyn Error), |error| (*error).source());
         let root = causes.last().map(ToString::to_string).unwrap_or_default();
-        if error.is_user() {
-            Self::Client(StatusCode::BAD_REQUEST, "the request cannot be forwarded as it is")
-        } else if error.is_parse() {
-            Self::Invalid(root)
-        } else {
-            Self::Broken(root)
+        let http2 = error.source().and_then(|it| it.downcast_ref::<h2::Error>());
+        match http2.filter(|it| it.is_remote()).map(|it| (it.is_go_away(), it.reason())) {
+            // RFC 9113, section 8.7: the server has not processed such a request.
+            Some((true, Some(Reason::NO_ERROR)) | (false, Some(Reason::REFUSED_STREAM))) => {
+                Self::TurnedAway
+            }
+            Some((false, _)) => Self::Reset(root),
+            _ if error.is_user() => {
+                Self::Client(StatusCode::BAD_REQUEST, "the request cannot be forwarded as it is")
+            }
+            _ if error.is_parse() || http2.is_some_and(h2::Error::is_reset) => Self::Invalid(root),
+            _ => Self::Broken(root),
         }
+    }
+
+    /// Whether it may have befallen every request on the connection.
+    pub fn is_of_connection(&self) -> bool {
+        matches!(self, Self::Broken(_) | Self::Timeout | Self::Stalled)
     }
 
     /// Whether no connection came about at all.
@@ -74,6 +131,7 @@ impl Failure {
     pub fn observation(&self) -> Observation {
         match self {
             Self::ResolverDown | Self::Local(_) | Self::Client(..) => Observation::Void,
+            Self::Untrusted(_) | Self::Unwelcome(_) | Self::NoProtocol => Observation::Void,
             Self::ConnectTimeout | Self::TlsTimeout | Self::Timeout | Self::Stalled => {
                 Observation::Fault(Fault::Timeout(self.to_string().into()))
             }
@@ -90,10 +148,10 @@ impl Failure {
             Self::Refused => (bad, "connection_refused"),
             Self::Unreachable(_) => (bad, "destination_ip_unroutable"),
             Self::ConnectTimeout | Self::TlsTimeout => (slow, "connection_timeout"),
-            Self::Certificate(_) => (bad, "tls_certificate_error"),
-            Self::Tls(_) => (bad, "tls_protocol_error"),
+            Self::Certificate(_) | Self::Untrusted(_) => (bad, "tls_certificate_error"),
+            Self::Tls(_) | Self::Unwelcome(_) | Self::NoProtocol => (bad, "tls_protocol_error"),
             Self::Timeout | Self::Stalled => (slow, "http_response_timeout"),
-            Self::Broken(_) => (bad, "connection_terminated"),
+            Self::Broken(_) | Self::Reset(_) | Self::TurnedAway => (bad, "connection_terminated"),
             Self::Invalid(_) => (bad, "http_protocol_error"),
             Self::Local(_) => (bad, "proxy_internal_error"),
             Self::Client(StatusCode::LOOP_DETECTED, _) => {

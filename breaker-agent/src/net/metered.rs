@@ -1,4 +1,5 @@
-//! A socket that keeps the proxy's memory within its budget, and counts its reads and writes.
+//! A socket as hyper gets it: one that keeps the proxy's memory within its budget, counts its reads
+//! and writes, and loses no response to the way that a connection ends.
 //!
 //! hyper grows a connection's buffers for as long as reads fill them, and queues more of a body
 //! while the peer takes none. A peer that stops reading would then pin most of a megabyte. So reads
@@ -8,22 +9,30 @@
 use std::{
     cell::RefCell,
     io::{self, IoSlice},
+    os::fd::RawFd,
     pin::Pin,
     sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering::Relaxed},
     },
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf, Take},
     sync::{Semaphore, SemaphorePermit},
+    time::{Instant, Sleep, sleep},
 };
+
+use super::failure::Failure;
+use crate::bpf::sys;
 
 /// A read of 16 KiB would make hyper double its buffer.
 const SMALL_READ: u64 = 16 * 1024 - 1;
 const SMALL_WRITE: usize = 4096;
+/// For how long a connection that is ending is still read, once nothing more arrives.
+const LINGER: Duration = Duration::from_secs(2);
 
 /// Large reads halve the CPU that a big body costs. A connection keeps its permit until it closes,
 /// since its buffers stay large.
@@ -39,6 +48,12 @@ pub struct Meter {
     reads: AtomicU32,
     writes: AtomicU32,
     blocked: AtomicBool,
+    lingering: AtomicBool,
+    /// The socket while it is open, and otherwise 0.
+    socket: AtomicI32,
+    /// In TLS 1.3 a server objects to a client's certificate only after the handshake, when there
+    /// may be no request yet that hyper could give the error to.
+    objection: OnceLock<Failure>,
 }
 
 impl Meter {
@@ -55,6 +70,17 @@ impl Meter {
         self.blocked.load(Relaxed)
     }
 
+    /// Says whether the client may still be sending a body that nobody will read. Closing on that
+    /// would reset the connection, and take our response with it (RFC 9112, section 9.6).
+    pub fn set_lingering(&self, lingering: bool) {
+        self.lingering.store(lingering, Relaxed);
+    }
+
+    /// What an error of hyper's on this connection means.
+    pub fn failure(&self, error: &hyper::Error) -> Failure {
+        self.objection.get().cloned().unwrap_or_else(|| Failure::of_http(error))
+    }
+
     fn count(counter: &AtomicU32) {
         counter.store(counter.load(Relaxed).wrapping_add(1), Relaxed);
     }
@@ -68,15 +94,72 @@ impl Meter {
     }
 }
 
+/// Notices a peer that reads slowly. The kernel lets us write again only when a third of its buffer
+/// is free, which may take minutes, so this looks at the buffer itself.
+pub struct Drain {
+    queued: Option<u32>,
+    moved: Instant,
+}
+
+impl Drain {
+    pub fn new(now: Instant) -> Self {
+        Self { queued: None, moved: now }
+    }
+
+    pub fn sample(&mut self, meter: &Meter) {
+        let queued = Some(meter.socket.load(Relaxed))
+            .filter(|&it| it != 0)
+            .and_then(sys::unacknowledged_bytes);
+        if std::mem::replace(&mut self.queued, queued).is_some_and(|before| Some(before) != queued)
+        {
+            self.moved = Instant::now();
+        }
+    }
+
+    /// When the peer was last seen to take something.
+    pub fn moved(&self) -> Instant {
+        self.moved
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Peer {
+    Client,
+    Http1Endpoint,
+    /// Flow control bounds its buffers, so its reads need not be small.
+    Http2Endpoint,
+}
+
 pub struct Metered<S> {
     stream: Take<S>,
     meter: Arc<Meter>,
     large_reads: Option<SemaphorePermit<'static>>,
+    peer: Peer,
+    linger: Option<Pin<Box<Sleep>>>,
 }
 
 impl<S: AsyncRead + Unpin> Metered<S> {
-    pub fn new(stream: S, meter: Arc<Meter>) -> Self {
-        Self { stream: stream.take(0), meter, large_reads: None }
+    /// `socket` is the one under `stream`.
+    pub fn new(stream: S, socket: RawFd, peer: Peer, meter: Arc<Meter>) -> Self {
+        meter.socket.store(socket, Relaxed);
+        Self { stream: stream.take(0), meter, peer, large_reads: None, linger: None }
+    }
+
+    /// A server that turns an upload down answers and closes, and our next write fails. hyper would
+    /// give up with the answer unread, so the error is held back for a while.
+    fn after_reading<T>(
+        &mut self,
+        poll: Poll<io::Result<T>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<io::Result<T>> {
+        if self.peer != Peer::Client && matches!(poll, Poll::Ready(Err(_))) {
+            ready!(self.poll_linger(cx));
+        }
+        poll
+    }
+
+    fn poll_linger(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.linger.get_or_insert_with(|| Box::pin(sleep(LINGER))).as_mut().poll(cx)
     }
 
     fn inner(&mut self) -> Pin<&mut S> {
@@ -90,12 +173,26 @@ impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let limit = if self.large_reads.is_some() { u64::MAX } else { SMALL_READ };
+        let limit = if self.large_reads.is_some() || self.peer == Peer::Http2Endpoint {
+            u64::MAX
+        } else {
+            SMALL_READ
+        };
         self.stream.set_limit(limit);
-        let result = ready!(Pin::new(&mut self.stream).poll_read(cx, buffer));
+        let result = match ready!(Pin::new(&mut self.stream).poll_read(cx, buffer)) {
+            // Many servers close without TLS's close_notify. HTTP's own framing shows what is missing.
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
+            result => result,
+        };
+        if let Err(error) = &result
+            && let objection @ Failure::Unwelcome(_) = Failure::of_tls(error)
+        {
+            _ = self.meter.objection.set(objection);
+        }
         if self.stream.limit() == 0 {
             self.large_reads = LARGE_READS.try_acquire().ok();
         }
+        self.linger = None;
         Meter::count(&self.meter.reads);
         Poll::Ready(result)
     }
@@ -108,6 +205,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Metered<S> {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         let poll = self.inner().poll_write(cx, bytes);
+        let poll = self.after_reading(poll, cx);
         self.meter.on_write(poll)
     }
 
@@ -126,6 +224,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Metered<S> {
         } else {
             self.inner().poll_write_vectored(cx, slices)
         };
+        let poll = self.after_reading(poll, cx);
         self.meter.on_write(poll)
     }
 
@@ -135,6 +234,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Metered<S> {
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let poll = self.inner().poll_flush(cx);
+        let poll = self.after_reading(poll, cx);
         if self.meter.is_blocked() && poll.is_ready() {
             cx.waker().wake_by_ref();
         }
@@ -143,6 +243,26 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Metered<S> {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.inner().poll_shutdown(cx)
+        if self.linger.is_none() {
+            ready!(self.inner().poll_shutdown(cx))?;
+        }
+        while self.meter.lingering.load(Relaxed) {
+            let mut space = [0; 16 * 1024];
+            let mut discarded = ReadBuf::new(&mut space);
+            match self.inner().poll_read(cx, &mut discarded) {
+                Poll::Ready(Ok(())) if !discarded.filled().is_empty() => {
+                    self.linger = Some(Box::pin(sleep(LINGER)))
+                }
+                Poll::Ready(_) => break,
+                Poll::Pending => return self.poll_linger(cx).map(Ok),
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<S> Drop for Metered<S> {
+    fn drop(&mut self) {
+        self.meter.socket.store(0, Relaxed);
     }
 }

@@ -1,6 +1,7 @@
 //! Sockets: listening, dialling, TLS and HTTP handshakes, and whose fault an error is. The proxy,
 //! the probes and the rechecks all go through here.
 
+mod balancer;
 mod connector;
 mod dial;
 mod dialer;
@@ -10,12 +11,13 @@ mod metered;
 mod name;
 mod sender;
 mod tls;
+mod tunnel;
+mod verify;
 
 pub use connector::Connector;
-pub use dial::dial;
 pub use dialer::{Dialer, has_route};
 pub use failure::Failure;
-pub use metered::{Meter, Metered};
+pub use metered::{Drain, Meter, Metered, Peer};
 pub use name::{Answer, Name};
 pub use sender::Sender;
-pub use tls::{Purpose, crypto};
+pub use tls::Offer;

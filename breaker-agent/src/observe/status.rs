@@ -43,6 +43,11 @@ fn upstream(snapshot: &Snapshot, listed: &Listed) -> api::Upstream {
     let active: HashSet<_> = route.rotation.turns.iter().map(|it| it.endpoint.id).collect();
     let endpoints = listed.endpoints.iter().filter_map(|endpoint| {
         let addresses = tables.addresses_of(endpoint.id).iter();
+        let balancer = endpoint.connector.balancer.as_ref();
+        let mark = |it: api::Address| api::Address {
+            set_aside: balancer.is_some_and(|all| all.is_aside(it.address)),
+            ..it
+        };
         Some(api::Endpoint {
             url: endpoint.connector.location.label.clone(),
             pool: if endpoint.fallback { "fallback" } else { "default" }.into(),
@@ -50,7 +55,7 @@ fn upstream(snapshot: &Snapshot, listed: &Listed) -> api::Upstream {
             enabled: endpoint.policy.enabled,
             circuit: circuit(&endpoint_report(tables, endpoint.id, moment.now)?, moment),
             dns: endpoint.connector.name.as_ref().and_then(|name| name.problem()).map(String::from),
-            addresses: addresses.flat_map(|&at| address(snapshot, at)).collect(),
+            addresses: addresses.flat_map(|&at| address(snapshot, at)).map(mark).collect(),
         })
     });
     let proxy = &listed.upstream.counters.stops.proxy;
@@ -73,6 +78,7 @@ fn address(snapshot: &Snapshot, address: SocketAddr) -> impl Iterator<Item = api
             caller: snapshot.pods.who(it.scope),
             circuit: circuit(&it.report, &snapshot.moment),
             refusing: snapshot.is_refusing(&it),
+            set_aside: false,
             refused,
             would_refuse,
         }

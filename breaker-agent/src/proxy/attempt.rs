@@ -1,175 +1,119 @@
 //! One try at one endpoint, up to its response headers.
 
-use std::{future::poll_fn, pin::pin, rc::Rc, task::Poll, time::Duration};
+use std::net::SocketAddr;
 
 use breaker_core::Observation;
-use hyper::{Request, Response, StatusCode, body::Incoming};
 use tokio::time::Instant;
 
 use super::{
-    headers,
+    exchange::{self, Answer, Error, Resend},
     outbound::Outbound,
     permit::Permit,
-    pool::Link,
-    upload::{Progress, Stage, Upload},
+    pool::{Link, Wanted},
 };
-use crate::net::{Failure, Purpose};
+use crate::net::Failure;
 
-pub struct Answer {
-    pub response: Response<Incoming>,
-    pub link: Link,
-    /// What its headers say.
-    pub observation: Observation,
-}
+/// A request that the endpoint never saw is sent again this often. Then the endpoint is at fault.
+const MAX_RESENDS: u32 = 4;
 
-/// The outcome is not reported here, unless the client hangs up first.
+/// `address` is the one to prefer. The outcome is not reported here, unless the client hangs up first.
 pub async fn attempt(
     permit: &Permit,
     outbound: &mut Outbound,
-    stall_timeout: Duration,
+    address: Option<SocketAddr>,
     started: Instant,
 ) -> Result<Answer, Error> {
-    let Permit { worker, endpoint, .. } = permit;
-    let purpose = if outbound.upgrade.is_some() { Purpose::Upgrade } else { Purpose::Request };
-    // A trial must not wait on a connection from before the outage.
-    let mut pooled = (purpose == Purpose::Request && !permit.is_trial())
-        .then(|| worker.pools.take(endpoint, started))
-        .flatten();
+    let mut resends = 0;
     loop {
-        let reused = pooled.is_some();
-        let (link, sent) = match pooled.take() {
-            Some(link) => (link, started),
-            None => {
-                let opening =
-                    Box::pin(Link::open(worker.events.clone(), endpoint.clone(), purpose));
-                let judge = |opened: Result<Link, Failure>| {
-                    opened.err().map_or(Observation::Void, |failure| failure.observation())
-                };
-                let link = permit.outlive_client(opening, judge).await?;
-                worker.pools.offer(endpoint, &link);
-                (link, Instant::now())
-            }
-        };
-        let request = outbound.request_for(&endpoint.connector, &link.sender)?;
-        let timeouts = Timeouts {
-            sent,
-            progress: outbound.progress.clone(),
-            for_endpoint: endpoint.policy.timeout,
-            for_client: (!outbound.is_endless()).then_some(stall_timeout),
-        };
-        let judge = |result: Result<Answer, Error>| {
-            result.map_or_else(|error| error.observation(), |answer| answer.observation)
-        };
-        let mut error = match permit
-            .outlive_client(Box::pin(exchange(link, request, reused, timeouts)), judge)
-            .await
-        {
-            Ok(answer) => {
-                worker.events.report_reached(endpoint, answer.link.address);
-                return Ok(answer);
-            }
+        let error = match once(permit, outbound, address, started, resends == 0).await {
+            Ok(answer) => return Ok(answer),
             Err(error) => error,
         };
-        if let Some(request) = error.unsent.take() {
-            outbound.take_back(*request);
+        if error.resend == Resend::Unseen {
+            outbound.take_back();
         }
-        if matches!(error.failure, Failure::Timeout) {
-            worker.pools.discard(endpoint);
-        }
-        if !(error.stale && outbound.can_be_sent()) {
+        resends += 1;
+        if error.resend == Resend::No || !outbound.can_be_sent() {
             return Err(error);
         }
+        if resends > MAX_RESENDS {
+            return Err(Error { observation: error.failure.observation(), ..error });
+        }
+        // The one request that a dead connection is counted on is sent again like the others.
+        if error.observation != Observation::Void {
+            permit.report(&error.observation, error.address);
+        }
     }
 }
 
-pub struct Error {
-    pub failure: Failure,
-    /// The connection had been used before, and the server may simply have closed it as idle.
-    stale: bool,
-    unsent: Option<Box<Request<Upload>>>,
-}
-
-impl Error {
-    pub fn observation(&self) -> Observation {
-        if self.stale { Observation::Void } else { self.failure.observation() }
-    }
-}
-
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        Self { failure, stale: false, unsent: None }
-    }
-}
-
-/// How long to wait, which depends on who is being waited for.
-struct Timeouts {
-    sent: Instant,
-    progress: Option<Rc<Progress>>,
-    for_endpoint: Duration,
-    for_client: Option<Duration>,
-}
-
-const STALLED_UPLOAD: Failure =
-    Failure::Client(StatusCode::REQUEST_TIMEOUT, "the request's body stalled");
-
-impl Timeouts {
-    /// When to look again, and what has gone wrong if nothing has moved by then.
-    fn deadline(&self) -> (Instant, Option<Failure>) {
-        let Some(progress) = &self.progress else {
-            return (self.sent + self.for_endpoint, Some(Failure::Timeout));
-        };
-        let (deadline, failure) = match (progress.get(), self.for_client) {
-            ((Stage::AwaitingClient, since), Some(limit)) => (since + limit, Some(STALLED_UPLOAD)),
-            ((Stage::AwaitingClient, _), None) => (Instant::now() + self.for_endpoint, None),
-            ((_, since), _) => (since + self.for_endpoint, Some(Failure::Timeout)),
-        };
-        // The upload moves on without waking us, and its next stage may have the shorter limit.
-        let look_again =
-            Instant::now() + self.for_endpoint.min(self.for_client.unwrap_or(Duration::MAX));
-        if look_again < deadline { (look_again, None) } else { (deadline, failure) }
-    }
-
-    fn blames_client(&self) -> bool {
-        self.progress.as_ref().is_some_and(|progress| progress.blames_client())
-    }
-}
-
-async fn exchange(
-    mut link: Link,
-    request: Request<Upload>,
-    reused: bool,
-    timeouts: Timeouts,
+async fn once(
+    permit: &Permit,
+    outbound: &mut Outbound,
+    address: Option<SocketAddr>,
+    started: Instant,
+    may_reuse: bool,
 ) -> Result<Answer, Error> {
-    let mut response = pin!(link.sender.send(request));
-    let result = poll_fn(|cx| {
-        if let Poll::Ready(result) = response.as_mut().poll(cx) {
-            return Poll::Ready(Ok(result));
-        }
-        loop {
-            let (deadline, failure) = timeouts.deadline();
-            std::task::ready!(link.timer.poll_until(cx, deadline));
-            if let Some(failure) = failure {
-                return Poll::Ready(Err(failure));
-            }
-        }
-    })
-    .await?;
-    match result {
-        Ok(response) => {
-            let observation = match headers::observe(&response) {
-                Observation::Fault(_) if timeouts.blames_client() => Observation::Void,
-                observation => observation,
+    let Permit { worker, endpoint, .. } = permit;
+    let connector = &endpoint.connector;
+    // Only HTTP/1.1 can switch protocols.
+    let is_upgrade = outbound.upgrade.is_some();
+    let wanted =
+        Wanted { address, http2: !is_upgrade && connector.offers_http2(outbound.call.is_some()) };
+    let turns_to_http2 = || !wanted.http2 && !is_upgrade && connector.turn_to_http2();
+    // A trial must not wait on a connection from before the outage.
+    let may_reuse = may_reuse && !is_upgrade && !permit.is_trial();
+    let pooled = may_reuse.then(|| worker.pools.take(endpoint, wanted, started)).flatten();
+    let reused = pooled.is_some();
+    let (link, sent) = match pooled {
+        Some(link) => (link, started),
+        None => {
+            let opening = Box::pin(Link::open(worker.events.clone(), endpoint.clone(), wanted));
+            let judge = |opened: Result<Link, (Failure, _)>| match opened {
+                Ok(_) => (Observation::Void, None),
+                Err((failure, address)) => (failure.observation(), address),
             };
-            Ok(Answer { response, link, observation })
+            let link =
+                permit.outlive_client(opening, judge).await.map_err(|(failure, address)| {
+                    let resend = matches!(failure, Failure::NoProtocol) && turns_to_http2();
+                    Error {
+                        resend: if resend { Resend::Unseen } else { Resend::No },
+                        address,
+                        ..failure.into()
+                    }
+                })?;
+            worker.pools.offer(&link);
+            (link, Instant::now())
         }
-        Err(_) if timeouts.blames_client() => {
-            Err(Failure::Client(StatusCode::BAD_REQUEST, "the request's body broke off or stalled")
-                .into())
-        }
-        Err(mut error) => {
-            let unsent = error.take_message().map(Box::new);
-            let failure = Failure::of_http(&error.into_error());
-            Err(Error { stale: reused && matches!(failure, Failure::Broken(_)), failure, unsent })
-        }
-    }
+    };
+    let is_guess = link.guessed && !reused;
+    let request = outbound.request_for(endpoint, &link.sender)?;
+    let blame = outbound.blame(endpoint.policy.timeout);
+    permit.release_trial_if_held_up(&blame);
+    let terms = exchange::Terms {
+        permit: permit.clone(),
+        blame,
+        sent,
+        reused,
+        stall_timeout: outbound.stall_timeout,
+    };
+    let result = if outbound.call.is_some() {
+        // A cancelled call has to reach the server, which may be holding a stream open for it.
+        let (blame, address) = (terms.blame.clone(), link.address);
+        let cancelled = || (blame.of_cancel(), Some(address));
+        permit.end_with_client(Box::pin(exchange::run(link, request, terms)), cancelled).await
+    } else {
+        let judge = |result: Result<Answer, Error>| match result {
+            Ok(answer) => (answer.observation, Some(answer.link.address)),
+            Err(error) => (error.observation, error.address),
+        };
+        permit.outlive_client(Box::pin(exchange::run(link, request, terms)), judge).await
+    };
+    result.map_err(|error| match error.failure {
+        Failure::Invalid(_) | Failure::Broken(_) if is_guess && turns_to_http2() => Error {
+            observation: Observation::Void,
+            resend: error.resend.max(Resend::IfHarmless),
+            ..error
+        },
+        _ => error,
+    })
 }

@@ -1,8 +1,8 @@
 //! Serves one client's connection, in HTTP/1 or HTTP/2, until it ends or has to be ended.
 
-use std::{convert::Infallible, future::poll_fn, pin::pin, rc::Rc, task::Poll};
+use std::{convert::Infallible, future::poll_fn, os::fd::AsRawFd, pin::pin, rc::Rc, task::Poll};
 
-use hyper::{Version, service::service_fn};
+use hyper::{Version, body::Body, service::service_fn};
 use hyper_util::{rt::TokioIo, server::conn::auto};
 
 use super::{
@@ -11,7 +11,10 @@ use super::{
     forward::forward,
     watchdog::{Expiry, Watchdog},
 };
-use crate::{net::Metered, task::LocalExecutor};
+use crate::{
+    net::{Metered, Peer},
+    task::LocalExecutor,
+};
 
 /// With this many, one HTTP/2 connection costs at most what as many HTTP/1 connections would.
 const MAX_STREAMS: u32 = 256;
@@ -27,16 +30,19 @@ pub async fn serve(client: Rc<Client>, stream: std::net::TcpStream) {
         .max_header_list_size(client.limits.max_header_bytes as u32)
         .max_send_buf_size(STREAM_SEND_BUFFER)
         .max_concurrent_streams(MAX_STREAMS);
-    let served = client.clone();
-    let service = service_fn(move |request: hyper::Request<_>| {
-        served.activity.begin_request(request.version() == Version::HTTP_2);
+    let (served, socket) = (client.clone(), stream.as_raw_fd());
+    let service = service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
+        let http2 = request.version() == Version::HTTP_2;
+        served.activity.begin_request(http2);
+        served.activity.meter.set_lingering(!http2 && !request.body().is_end_stream());
         let serving = Serving(served.clone());
         async move {
             let response = forward(&serving.0, request).await;
             Ok::<_, Infallible>(response.map(|payload| Download::new(payload, serving)))
         }
     });
-    let io = TokioIo::new(Metered::new(stream, client.activity.meter.clone()));
+    let io =
+        TokioIo::new(Metered::new(stream, socket, Peer::Client, client.activity.meter.clone()));
     let mut connection = pin!(builder.serve_connection_with_upgrades(io, service));
     let mut watchdog = Watchdog::new(client.limits);
     let mut told_to_close = false;

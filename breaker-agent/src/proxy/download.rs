@@ -1,8 +1,8 @@
 //! A response's body on its way to the client. A request is judged when this ends.
 
 use std::{
+    net::SocketAddr,
     pin::Pin,
-    rc::Rc,
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -12,13 +12,17 @@ use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
 use tokio::time::Instant;
 
 use super::{
+    blame::Blame,
     client::Serving,
-    headers,
+    grpc,
     permit::Permit,
     pool::Link,
-    upload::{CLIENT_DELAY, Progress, Stage},
+    upload::{CLIENT_DELAY, Stage},
 };
-use crate::{net::Failure, routes::InFlight};
+use crate::{
+    net::Failure,
+    routes::{Endpoint, InFlight},
+};
 
 type Polled = Poll<Option<Result<Frame<Bytes>, Failure>>>;
 
@@ -27,6 +31,16 @@ type Polled = Poll<Option<Result<Frame<Bytes>, Failure>>>;
 pub struct Payload {
     text: Option<Bytes>,
     relay: Option<Relay>,
+}
+
+impl Payload {
+    pub fn own_text(&self) -> Option<&Bytes> {
+        self.text.as_ref()
+    }
+
+    pub fn endpoint(&self) -> Option<&Endpoint> {
+        self.relay.as_ref().map(|relay| &*relay.permit.endpoint)
+    }
 }
 
 impl From<Bytes> for Payload {
@@ -97,10 +111,11 @@ pub struct Relay {
     body: Incoming,
     /// `None` once the body has ended.
     link: Option<Link>,
+    address: SocketAddr,
     permit: Permit,
     /// What to report if the body arrives whole. `None` once something has been reported.
     verdict: Option<Observation>,
-    upload: Option<Rc<Progress>>,
+    blame: Blame,
     stall_timeout: Option<Duration>,
     waiting: Option<Waiting>,
     /// Servers drop a client that reads slowly, and through us that looks like a broken body.
@@ -121,16 +136,17 @@ impl Relay {
         link: Link,
         permit: Permit,
         verdict: Option<Observation>,
-        upload: Option<Rc<Progress>>,
+        blame: Blame,
         stall_timeout: Option<Duration>,
         slot: Option<InFlight>,
     ) -> Self {
         let mut relay = Self {
             body,
+            address: link.address,
             link: Some(link),
             permit,
             verdict,
-            upload,
+            blame,
             stall_timeout,
             waiting: None,
             client_was_slow: false,
@@ -161,17 +177,18 @@ impl Relay {
             }
             Some(Ok(frame)) => {
                 if let (Some(verdict), Some(fault)) =
-                    (&mut self.verdict, frame.trailers_ref().and_then(headers::grpc_fault))
+                    (&mut self.verdict, frame.trailers_ref().and_then(grpc::fault))
                 {
-                    *verdict = fault;
+                    *verdict = self.blame.of_response(fault);
                 }
                 self.complete();
             }
             None => self.complete(),
             Some(Err(failure)) => {
-                let excused = self.client_was_slow
-                    || self.upload.as_ref().is_some_and(|upload| upload.blames_client());
-                self.break_off(&if excused { Observation::Void } else { failure.observation() });
+                let link = self.link.as_ref().filter(|_| !self.client_was_slow);
+                self.break_off(
+                    &link.map_or(Observation::Void, |link| self.blame.of_failure(failure, link)),
+                );
             }
         }
         Poll::Ready(frame)
@@ -186,7 +203,13 @@ impl Relay {
         loop {
             ready!(link.timer.poll_until(cx, *since + limit));
             // A server may send its headers early, and then take the whole upload in silence.
-            match self.upload.as_ref().map(|upload| upload.get().1).filter(|moved| moved > since) {
+            match self
+                .blame
+                .body
+                .as_ref()
+                .map(|body| body.progress().1)
+                .filter(|moved| moved > since)
+            {
                 Some(moved) => *since = moved,
                 None => return Poll::Ready(Failure::Stalled),
             }
@@ -195,19 +218,19 @@ impl Relay {
 
     fn complete(&mut self) {
         if let Some(verdict) = self.verdict.take() {
-            self.permit.report(&verdict);
+            self.permit.report(&verdict, Some(self.address));
         }
         if let Some(link) = self.link.take()
-            && self.upload.as_ref().is_none_or(|upload| upload.get().0 == Stage::Done)
+            && self.blame.body.as_ref().is_none_or(|body| body.progress().0 == Stage::Done)
         {
-            self.permit.worker.pools.give_back(&self.permit.endpoint, link);
+            self.permit.worker.pools.give_back(link);
         }
     }
 
     fn break_off(&mut self, observation: &Observation) {
         self.link = None;
         if self.verdict.take().is_some() {
-            self.permit.report(observation);
+            self.permit.report(observation, Some(self.address));
         }
     }
 }

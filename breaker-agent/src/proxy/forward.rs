@@ -2,32 +2,30 @@
 
 use std::{rc::Rc, sync::atomic::Ordering::Relaxed, time::Duration};
 
-use breaker_core::Observation;
-use hyper::{
-    Request, Response, StatusCode, Version,
-    body::Incoming,
-    header::{self, HeaderValue},
-    upgrade::OnUpgrade,
-};
-use hyper_util::rt::TokioIo;
-use tokio::{
-    task::spawn_local,
-    time::{Instant, timeout},
-};
+use breaker_core::{Fault, Observation};
+use hyper::{HeaderMap, Request, Response, body::Incoming};
+use tokio::time::{Instant, timeout};
 
 use super::{
-    attempt::{Answer, attempt},
+    access_log::Entry,
+    attempt::attempt,
+    choice::Choice,
     client::Client,
-    download::{Payload, Relay},
-    headers,
-    outbound::{Outbound, keep_upgrade},
-    permit::Permit,
+    deliver::{Delivery, deliver},
+    download::Payload,
+    grpc::{self, Call},
+    outbound::Outbound,
     reply,
 };
-use crate::{net::Failure, routes::InFlight};
+use crate::{
+    net::Failure,
+    routes::{Route, Upstream},
+};
 
 /// A request waits at most this long for an outcome that was reported just before it.
 const CATCH_UP: Duration = Duration::from_millis(100);
+/// Besides its `retries`, a request may move this often among the addresses of one endpoint.
+const MOVES_WITHIN_ENDPOINT: usize = 2;
 
 pub async fn forward(client: &Rc<Client>, request: Request<Incoming>) -> Response<Payload> {
     let upstream = client.port.upstream.load_full();
@@ -36,123 +34,96 @@ pub async fn forward(client: &Rc<Client>, request: Request<Incoming>) -> Respons
         _ = Box::pin(timeout(CATCH_UP, client.worker.events.flush())).await;
     }
     let route = upstream.route.load_full();
-    let (rotation, counters) = (&route.rotation, &upstream.counters);
-    if rotation.turns.is_empty() {
-        return reply::reject(&upstream, &route, request.into_parts().0.headers);
+    let entry =
+        route.config.access_log.then(|| Box::new(Entry::new(&route.config.name, client, &request)));
+    let call = Call::of(request.headers());
+    let mut response = if route.rotation.turns.is_empty() {
+        reply::reject(&upstream, &route, request.into_parts().0.headers)
+    } else {
+        match Outbound::new(request, call, client) {
+            Ok(outbound) => try_endpoints(client, &upstream, &route, outbound).await,
+            Err(failure) => reply::failure(&failure, None),
+        }
+    };
+    if let Some(entry) = entry {
+        entry.finish(&response);
     }
-    let slot = match route.config.max_in_flight.map(|most| upstream.enter(most)) {
-        Some(None) => return reply::shed(&upstream, &route),
+    if let Some(text) = call.and_then(|_| response.body().own_text()).cloned() {
+        let status = response.status();
+        grpc::add_status(response.headers_mut(), status, &text);
+        *response.body_mut() = Payload::default();
+    }
+    response
+}
+
+async fn try_endpoints(
+    client: &Rc<Client>,
+    upstream: &Upstream,
+    route: &Route,
+    mut outbound: Outbound,
+) -> Response<Payload> {
+    let (config, counters) = (&route.config, &upstream.counters);
+    let slot = match config.max_in_flight.map(|most| upstream.enter(most)) {
+        Some(None) => return reply::shed(upstream, route),
         slot => slot.flatten(),
     };
-    let mut outbound = match Outbound::new(request, &client.peer) {
-        Ok(outbound) => outbound,
-        Err(failure) => return reply::failure(&failure, None),
-    };
-    let would_reject = rotation.blocked.is_some();
-    if would_reject {
+    if route.rotation.blocked.is_some() {
         counters.stops.proxy.would_stop.fetch_add(1, Relaxed);
     }
-
-    let order = rotation.order(counters.turn.fetch_add(1, Relaxed));
-    let permits = order.filter_map(|member| Permit::issue(&client.worker, member, would_reject));
+    config.retry_budget_percent.inspect(|&percent| counters.retry_budget.earn(percent));
+    let origin = upstream.affinity.origin_of(outbound.path.path());
+    let mut choice = Choice::new(&client.worker, route, counters.turn.fetch_add(1, Relaxed));
+    let Some(mut permit) = choice.first(origin.map(|(endpoint, _)| endpoint)) else {
+        return reply::reject(upstream, &upstream.route.load(), HeaderMap::new());
+    };
+    let mut wanted = origin.filter(|&(id, _)| id == permit.endpoint.id).map(|(_, address)| address);
+    let (mut retries, mut moves) = (0, 0);
     // An endpoint's own error page says more than ours, so it outranks a later network error.
-    let mut last_answer: Option<Box<(Answer, Permit)>> = None;
-    let mut last_failure = None;
-    for (index, permit) in permits.take(route.config.retries.saturating_add(1)).enumerate() {
-        if index > 0 {
-            counters.retries.fetch_add(1, Relaxed);
-        }
-        let started = Instant::now();
-        match attempt(&permit, &mut outbound, client.limits.stall_timeout, started).await {
+    let mut last_page: Option<Box<Delivery>> = None;
+    let (failure, endpoint) = loop {
+        let (started, address) =
+            (Instant::now(), permit.endpoint.pick_address(wanted.take(), moves > 0));
+        let (sibling_works, failure) = match attempt(&permit, &mut outbound, address, started).await
+        {
             Ok(answer) => {
                 counters.latency.observe(started.elapsed().as_secs_f64());
-                if !matches!(&answer.observation, Observation::Fault(fault) if permit.endpoint.policy.break_on.counts(fault))
-                {
-                    return deliver(client, outbound, answer, permit, Judged::NotYet, slot);
+                // A slow answer counts, but it is still the answer.
+                let failed = matches!(&answer.observation, Observation::Fault(fault)
+                    if *fault != Fault::Slow && permit.endpoint.policy.break_on.counts(fault));
+                if !failed {
+                    return deliver(
+                        client,
+                        upstream,
+                        outbound,
+                        Delivery { answer, permit, judged: false },
+                        slot,
+                    );
                 }
-                permit.report(&answer.observation);
-                last_answer = Some(Box::new((answer, permit)));
+                let sibling_works = permit.report(&answer.observation, Some(answer.link.address));
+                last_page =
+                    Some(Box::new(Delivery { answer, permit: permit.clone(), judged: true }));
+                (sibling_works, None)
             }
-            Err(error) => {
-                permit.report(&error.observation());
-                if matches!(error.failure, Failure::Client(..)) {
-                    return reply::failure(&error.failure, None);
-                }
-                last_failure = Some((error.failure, permit.endpoint));
-            }
-        }
-        if !outbound.can_be_sent() {
-            break;
-        }
-    }
-    match (last_answer, last_failure) {
-        (Some(last), _) => deliver(client, outbound, last.0, last.1, Judged::Already, slot),
-        (None, Some((failure, endpoint))) => reply::failure(&failure, Some(&endpoint)),
-        // Other requests took every trial slot.
-        (None, None) => reply::reject(&upstream, &upstream.route.load(), hyper::HeaderMap::new()),
-    }
-}
-
-#[derive(PartialEq)]
-enum Judged {
-    Already,
-    NotYet,
-}
-
-fn deliver(
-    client: &Rc<Client>,
-    outbound: Outbound,
-    answer: Answer,
-    permit: Permit,
-    judged: Judged,
-    slot: Option<InFlight>,
-) -> Response<Payload> {
-    let Answer { mut response, link, observation } = answer;
-    *response.version_mut() = Version::HTTP_11;
-    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let (Some(downstream), Some(protocol)) =
-            (outbound.upgrade, response.headers().get(header::UPGRADE).cloned())
-        else {
-            let failure = Failure::Invalid("it switched protocols unasked".into());
-            permit.report(&failure.observation());
-            return reply::failure(&failure, Some(&permit.endpoint));
+            Err(error) => (permit.report(&error.observation, error.address), Some(error.failure)),
         };
-        permit.report(&observation);
-        headers::remove_hop_by_hop(response.headers_mut());
-        keep_upgrade(response.headers_mut(), protocol);
-        spawn_local(tunnel(client.clone(), downstream, hyper::upgrade::on(&mut response)));
-        return response.map(|_| Payload::default());
-    }
-
-    let head = response.headers_mut();
-    if headers::has_hop_by_hop(head) {
-        headers::remove_hop_by_hop(head);
-    }
-    if let Some(location) = head.get_mut(header::LOCATION) {
-        let port = client.port.address.to_string();
-        let proxy = outbound.host.as_ref().and_then(|host| host.to_str().ok()).unwrap_or(&port);
-        let rewritten = str::from_utf8(location.as_bytes()).ok().and_then(|text| {
-            headers::rewrite_location(text, &permit.endpoint.connector.location, proxy)
-        });
-        if let Some(rewritten) = rewritten.and_then(|text| HeaderValue::try_from(text).ok()) {
-            *location = rewritten;
+        if let Some(failure @ Failure::Client(..)) = &failure {
+            return reply::failure(failure, None);
         }
-    }
-    let stall_timeout = (!headers::is_endless(head)).then_some(client.limits.stall_timeout);
-    let verdict = (judged == Judged::NotYet).then_some(observation);
-    response.map(|body| {
-        Relay::new(body, link, permit, verdict, outbound.progress, stall_timeout, slot).into()
-    })
-}
-
-/// It holds the client, so that the connection is still counted. No trip or reload touches it.
-async fn tunnel(_client: Rc<Client>, downstream: OnUpgrade, upstream: OnUpgrade) {
-    if let Ok((downstream, upstream)) = tokio::try_join!(downstream, upstream) {
-        // Either side ending it is the normal way for it to end.
-        _ = tokio::io::copy_bidirectional(
-            &mut TokioIo::new(downstream),
-            &mut TokioIo::new(upstream),
-        )
-        .await;
+        let stays = sibling_works && config.retries > 0 && moves < MOVES_WITHIN_ENDPOINT;
+        let may_retry = outbound.can_be_sent()
+            && (stays || retries < config.retries)
+            && (config.retry_budget_percent.is_none() || counters.retry_budget.spend());
+        if may_retry && stays {
+            moves += 1;
+        } else if let Some(next) = may_retry.then(|| choice.after(permit.endpoint.id)).flatten() {
+            (permit, retries, moves) = (next, retries + 1, 0);
+        } else {
+            break (failure, permit.endpoint);
+        }
+        counters.retries.fetch_add(1, Relaxed);
+    };
+    match (last_page, failure) {
+        (Some(page), _) => deliver(client, upstream, outbound, *page, slot),
+        (None, failure) => reply::failure(&failure.expect("it was no page"), Some(&endpoint)),
     }
 }

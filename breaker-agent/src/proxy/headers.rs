@@ -8,9 +8,7 @@ use hyper::{
     header::{self, HeaderName, HeaderValue},
 };
 
-use crate::config::{Location, Scheme};
-
-const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+use super::grpc;
 
 fn is_hop_by_hop(name: &HeaderName) -> bool {
     matches!(
@@ -90,16 +88,11 @@ pub fn is_endless(headers: &HeaderMap) -> bool {
 /// What the response says, as far as its headers go.
 pub fn observe<B>(response: &Response<B>) -> Observation {
     match response.status().as_u16() {
-        ..400 => grpc_fault(response.headers()).unwrap_or(Observation::Success),
+        ..400 => grpc::fault(response.headers()).unwrap_or(Observation::Success),
         code => {
             Observation::Fault(Fault::Status { code, retry_after: retry_after(response.headers()) })
         }
     }
-}
-
-pub fn grpc_fault(headers: &HeaderMap) -> Option<Observation> {
-    let code = headers.get(GRPC_STATUS)?.to_str().ok()?.parse().ok()?;
-    (code != 0).then_some(Observation::Fault(Fault::Grpc(code)))
 }
 
 fn retry_after(headers: &HeaderMap) -> Option<Duration> {
@@ -112,83 +105,4 @@ fn retry_after(headers: &HeaderMap) -> Option<Duration> {
         .get(header::DATE)
         .and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
     httpdate::parse_http_date(text).ok()?.duration_since(date.unwrap_or_else(SystemTime::now)).ok()
-}
-
-/// Where the client should go for a `Location` from `endpoint`, if not there. `proxy` is the host
-/// that the client called us by.
-pub fn rewrite_location(location: &str, endpoint: &Location, proxy: &str) -> Option<String> {
-    let (scheme, default_port) =
-        if endpoint.scheme == Scheme::Https { ("https:", 443) } else { ("http:", 80) };
-    let has_scheme =
-        location.get(..scheme.len()).is_some_and(|start| start.eq_ignore_ascii_case(scheme));
-    let (path, absolute) = match location[if has_scheme { scheme.len() } else { 0 }..]
-        .strip_prefix("//")
-    {
-        Some(rest) => {
-            let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-            let authority: hyper::http::uri::Authority = authority.parse().ok()?;
-            let is_endpoint = authority.host().eq_ignore_ascii_case(endpoint.authority.host())
-                && authority.port_u16().unwrap_or(default_port) == endpoint.port;
-            (is_endpoint.then_some(path)?, true)
-        }
-        None => (location.starts_with('/').then_some(location)?, false),
-    };
-    let rest = path
-        .strip_prefix(&endpoint.base)
-        .filter(|rest| rest.is_empty() || rest.starts_with(['/', '?', '#']));
-    match rest {
-        Some(_) if !absolute && endpoint.base.is_empty() => None,
-        Some(rest) => {
-            Some(format!("http://{proxy}{}{rest}", if rest.starts_with('/') { "" } else { "/" }))
-        }
-        // It lies outside the base, where the proxy cannot take the client.
-        None => (!has_scheme).then(|| format!("{scheme}//{}{path}", endpoint.authority)),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::config::Environment;
-
-    fn rewritten(endpoint: &str, location: &str) -> String {
-        let endpoint = Location::parse(endpoint, &Environment::default()).unwrap();
-        rewrite_location(location, &endpoint, "proxy:1").unwrap_or(location.into())
-    }
-
-    #[test]
-    fn a_location_under_the_endpoint_comes_back_to_the_proxy() {
-        let endpoint = "https://a.example.com/pypi";
-        assert_eq!(
-            rewritten(endpoint, "https://a.example.com/pypi/x%2F?y"),
-            "http://proxy:1/x%2F?y"
-        );
-        assert_eq!(rewritten(endpoint, "HTTPS://A.example.com:443/pypi"), "http://proxy:1/");
-        assert_eq!(rewritten(endpoint, "//a.example.com/pypi?q"), "http://proxy:1/?q");
-        assert_eq!(
-            rewritten(endpoint, "/pypi//evil.example.com"),
-            "http://proxy:1//evil.example.com"
-        );
-        assert_eq!(
-            rewritten("http://a.example.com", "http://a.example.com?q"),
-            "http://proxy:1/?q"
-        );
-    }
-
-    #[test]
-    fn any_other_location_still_leads_where_it_did() {
-        let endpoint = "https://a.example.com/pypi";
-        for location in [
-            "https://a.example.com.example.net/pypi/x",
-            "https://a.example.com:8443/pypi/x",
-            "http://a.example.com/pypi/x",
-            "https://a.example.com/pypix",
-            "../x",
-            "é",
-        ] {
-            assert_eq!(rewritten(endpoint, location), location);
-        }
-        assert_eq!(rewritten(endpoint, "/login"), "https://a.example.com/login");
-        assert_eq!(rewritten("http://a.example.com", "/login"), "/login");
-    }
 }

@@ -4,12 +4,19 @@
 //! own runtime and its own pools of upstream connections, so a healthy request crosses no thread
 //! and takes no shared lock.
 
+mod access_log;
 mod attempt;
+mod blame;
+mod choice;
 mod client;
 mod connection;
+mod deliver;
 mod download;
+mod exchange;
 mod forward;
+mod grpc;
 mod headers;
+mod links;
 mod outbound;
 mod permit;
 mod pool;
@@ -19,5 +26,5 @@ mod upload;
 mod watchdog;
 mod worker;
 
-pub use headers::rewrite_location;
+pub use links::rewrite_location;
 pub use ports::{Bound, Proxy};

@@ -1,6 +1,6 @@
 //! A client's request, made ready for any endpoint. It knows whether it may be sent again.
 
-use std::rc::Rc;
+use std::{rc::Rc, time::Duration};
 
 use hyper::{
     HeaderMap, Method, Request, StatusCode, Version,
@@ -11,10 +11,16 @@ use hyper::{
 };
 
 use super::{
+    blame::Blame,
+    client::Client,
+    grpc::Call,
     headers,
-    upload::{Progress, Stage, Upload},
+    upload::{RequestBody, Upload},
 };
-use crate::net::{Connector, Failure, Sender};
+use crate::{
+    net::{Failure, Sender},
+    routes::Endpoint,
+};
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
@@ -24,12 +30,15 @@ const MAX_HOPS: usize = 5;
 
 pub struct Outbound {
     method: Method,
-    path: PathAndQuery,
+    pub path: PathAndQuery,
     headers: HeaderMap,
-    /// `None` once an attempt has taken it.
-    body: Option<Upload>,
     /// `None` if there is no body.
-    pub progress: Option<Rc<Progress>>,
+    body: Option<Rc<RequestBody>>,
+    /// An endpoint may have acted on it.
+    sent: bool,
+    pub call: Option<Call>,
+    /// How long the client may keep its upload waiting. `None` for a stream.
+    pub stall_timeout: Option<Duration>,
     /// The host that the client called the proxy by.
     pub host: Option<HeaderValue>,
     /// The client's connection, if it asks to switch protocols.
@@ -37,7 +46,11 @@ pub struct Outbound {
 }
 
 impl Outbound {
-    pub fn new(mut request: Request<Incoming>, peer: &HeaderValue) -> Result<Self, Failure> {
+    pub fn new(
+        mut request: Request<Incoming>,
+        call: Option<Call>,
+        client: &Client,
+    ) -> Result<Self, Failure> {
         // TRACE would echo the endpoint's credentials.
         if matches!(*request.method(), Method::CONNECT | Method::TRACE) {
             return Err(Failure::Client(
@@ -98,51 +111,74 @@ impl Outbound {
             _ => "1.1 breaker-agent",
         });
         headers::append(&mut headers, header::VIA, &via, ", ");
-        headers::append(&mut headers, FORWARDED_FOR, peer, ", ");
+        headers::append(&mut headers, FORWARDED_FOR, &client.peer, ", ");
         headers.insert(FORWARDED_PROTO, HeaderValue::from_static("http"));
         match &host {
             Some(host) => headers.insert(FORWARDED_HOST, host.clone()),
             None => headers.remove(FORWARDED_HOST),
         };
-        let body = Upload::new(body);
+        let body = RequestBody::new(body, &client.activity.meter);
+        let is_stream = body.is_some() && headers::is_endless(&headers);
+        let stall_timeout = (!is_stream).then_some(client.limits.stall_timeout);
         Ok(Self {
             method: parts.method,
             path,
             headers,
-            progress: body.progress().cloned(),
-            body: Some(body),
+            body,
+            sent: false,
+            call,
+            stall_timeout,
             host,
             upgrade,
         })
     }
 
-    /// Whether nothing of it has been sent, or sending it twice does no harm.
+    /// Whether no endpoint has seen it, or sending it twice does no harm.
     pub fn can_be_sent(&self) -> bool {
-        self.body.is_some() || (self.progress.is_none() && self.method.is_idempotent())
+        !self.sent || (self.body.is_none() && self.method.is_idempotent())
     }
 
-    pub fn is_endless(&self) -> bool {
-        self.progress.is_some() && headers::is_endless(&self.headers)
+    /// The endpoint has certainly not acted on it.
+    pub fn take_back(&mut self) {
+        self.sent &= !self.body.as_ref().is_none_or(|body| body.is_whole());
+    }
+
+    /// For the time until the response's headers.
+    pub fn blame(&self, timeout: Duration) -> Blame {
+        Blame { body: self.body.clone(), call: self.call, fair_deadline: Some(timeout) }
+    }
+
+    /// For the time after them.
+    pub fn into_blame(self) -> Blame {
+        self.body.iter().for_each(|body| body.stop_keeping_unless_replayed());
+        Blame { body: self.body, call: self.call, fair_deadline: None }
     }
 
     pub fn request_for(
         &mut self,
-        connector: &Connector,
+        endpoint: &Endpoint,
         sender: &Sender<Upload>,
     ) -> Result<Request<Upload>, Failure> {
-        let mut request = Request::new(self.body.take().unwrap_or_default());
+        let meter = if let Sender::Http1(_, meter) = sender { Some(meter) } else { None };
+        let upload = self.body.as_ref().map(|body| Upload::new(body, meter.cloned()));
+        let mut request = Request::new(upload.unwrap_or_default());
         *request.method_mut() = self.method.clone();
         *request.headers_mut() = self.headers.clone();
-        connector.address(&mut request, &self.path, sender)?;
-        connector.authorize(&mut request);
-        let Some(progress) = &self.progress else { return Ok(request) };
-        progress.enter(Stage::AwaitingEndpoint);
-        let Sender::Http1(_, meter) = sender else {
+        if !endpoint.gets_credentials {
+            request.headers_mut().remove(header::AUTHORIZATION);
+            request.headers_mut().remove(header::COOKIE);
+        }
+        endpoint.connector.address(&mut request, &self.path, sender)?;
+        endpoint.connector.authorize(&mut request);
+        self.sent = true;
+        if self.body.is_none() {
+            return Ok(request);
+        }
+        if meter.is_none() {
             // hyper shows no interim response of HTTP/2, whose flow control does the same job.
             request.headers_mut().remove(header::EXPECT);
             return Ok(request);
-        };
-        request.body_mut().meter = Some(meter.clone());
+        }
         if request.body().size_hint().exact().is_none() {
             request
                 .headers_mut()
@@ -152,12 +188,6 @@ impl Outbound {
             Upload::await_continue(&mut request);
         }
         Ok(request)
-    }
-
-    /// For a request that never left.
-    pub fn take_back(&mut self, request: Request<Upload>) {
-        self.body = Some(request.into_body());
-        self.body.iter_mut().for_each(|body| body.meter = None);
     }
 }
 

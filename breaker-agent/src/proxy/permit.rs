@@ -2,22 +2,28 @@
 
 use std::{
     cell::Cell,
+    net::SocketAddr,
     rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
-use breaker_core::{Event, Member, Observation, Pass, Stamp};
+use breaker_core::{Event, Member, Observation, Outcome, Pass, Stamp};
 use futures_util::future::LocalBoxFuture;
 use tokio::task::spawn_local;
 
-use super::client::Worker;
+use super::{blame::Blame, client::Worker, upload::Stage};
 use crate::{clock, event::Events, routes::Endpoint};
 
 /// Requests that are still awaited after their clients hung up, for each endpoint.
 const MAX_ORPHANS: usize = 64;
 /// A trial that is still streaming this long after good headers has passed.
 const STREAMING_TRIAL: Duration = Duration::from_secs(1);
+/// A trial that waits for its client, or for a gRPC stream to speak, keeps the slot only this long.
+const HELD_UP_TRIAL: Duration = Duration::from_secs(1);
+
+/// What an exchange came to, and the address that it was with.
+type Verdict = (Observation, Option<SocketAddr>);
 
 #[derive(Clone)]
 pub struct Permit {
@@ -71,7 +77,7 @@ impl Permit {
     /// `None` if another request took the trial slot first.
     pub fn issue(
         worker: &Rc<Worker>,
-        Member { endpoint, pass }: &Member<Arc<Endpoint>>,
+        Member { endpoint, pass, .. }: &Member<Arc<Endpoint>>,
         would_reject: bool,
     ) -> Option<Self> {
         let kind = match *pass {
@@ -105,17 +111,39 @@ impl Permit {
         }
     }
 
-    pub fn report(&self, observation: &Observation) {
+    /// Lets another request be the trial if this one tells nothing for the time being. Its own
+    /// outcome still counts when it comes.
+    pub fn release_trial_if_held_up(&self, blame: &Blame) {
+        let Kind::Trial(trial) = &self.kind else { return };
+        let (trial, is_call) = (Rc::downgrade(trial), blame.call.is_some());
+        let Some(body) = blame.body.as_ref().map(Rc::downgrade) else { return };
+        spawn_local(async move {
+            loop {
+                tokio::time::sleep(HELD_UP_TRIAL).await;
+                let Some((trial, body)) = trial.upgrade().zip(body.upgrade()) else { return };
+                let Some(stamp) = trial.stamp.get() else { return };
+                if is_call || body.progress().0 == Stage::AwaitingClient {
+                    return send(&trial.events, &trial.endpoint, stamp, &Observation::Void);
+                }
+            }
+        });
+    }
+
+    /// `address` is the one that the outcome came from. Says whether it is a failure of that address
+    /// alone, so that another of the same endpoint is worth a try.
+    pub fn report(&self, observation: &Observation, address: Option<SocketAddr>) -> bool {
         let endpoint = &*self.endpoint;
+        let outcome = endpoint.policy.break_on.judge(observation);
         endpoint.state.outcomes.count(observation);
-        match (&self.kind, observation) {
+        if address.is_some_and(|address| endpoint.judge_address(address, outcome)) {
+            return true;
+        }
+        match (&self.kind, outcome) {
             (Kind::Trial(trial), _) => trial.report(observation),
-            (&Kind::Plain { generation }, Observation::Success) => {
+            (&Kind::Plain { generation }, Outcome::Success) => {
                 endpoint.state.count_success(generation)
             }
-            (&Kind::Plain { generation }, Observation::Fault(fault))
-                if endpoint.policy.break_on.counts(fault) =>
-            {
+            (&Kind::Plain { generation }, Outcome::Failure) => {
                 send(&self.worker.events, endpoint, Stamp { generation, trial: None }, observation);
             }
             (Kind::ObserveOnly { would_reject: true }, _) if self.was_served(observation) => {
@@ -123,6 +151,7 @@ impl Permit {
             }
             _ => {}
         }
+        false
     }
 
     /// A 404 is an answer that the client would rather have had than a 503.
@@ -136,12 +165,24 @@ impl Permit {
         }
     }
 
+    /// Awaits `work`. If this is dropped first, so is the work, and `cancelled` says what that means.
+    pub async fn end_with_client<T>(
+        &self,
+        work: impl Future<Output = T>,
+        cancelled: impl Fn() -> Verdict,
+    ) -> T {
+        let mut guard = OnCancel(self, Some(cancelled));
+        let result = work.await;
+        guard.1 = None;
+        result
+    }
+
     /// Awaits `work`. Clients often time out before the proxy does, so if this is dropped first,
     /// the work goes on alone, and `judge` says what it came to.
     pub async fn outlive_client<T: 'static>(
         &self,
         work: LocalBoxFuture<'static, T>,
-        judge: fn(T) -> Observation,
+        judge: fn(T) -> Verdict,
     ) -> T {
         let mut guard = Adoption { permit: self, work: Some(work), judge };
         let result = guard.work.as_mut().expect("it was just set").await;
@@ -150,10 +191,20 @@ impl Permit {
     }
 }
 
+struct OnCancel<'a, F: Fn() -> Verdict>(&'a Permit, Option<F>);
+
+impl<F: Fn() -> Verdict> Drop for OnCancel<'_, F> {
+    fn drop(&mut self) {
+        if let Some((observation, address)) = self.1.as_ref().map(|verdict| verdict()) {
+            self.0.report(&observation, address);
+        }
+    }
+}
+
 struct Adoption<'a, T: 'static> {
     permit: &'a Permit,
     work: Option<LocalBoxFuture<'static, T>>,
-    judge: fn(T) -> Observation,
+    judge: fn(T) -> Verdict,
 }
 
 impl<T> Drop for Adoption<'_, T> {
@@ -166,12 +217,13 @@ impl<T> Drop for Adoption<'_, T> {
             .orphans
             .fetch_update(Relaxed, Relaxed, |count| (count < MAX_ORPHANS).then_some(count + 1));
         if room.is_err() {
-            return permit.report(&Observation::Void);
+            permit.report(&Observation::Void, None);
+            return;
         }
         spawn_local(async move {
-            let observation = judge(work.await);
+            let (observation, address) = judge(work.await);
             permit.endpoint.state.orphans.fetch_sub(1, Relaxed);
-            permit.report(&observation);
+            permit.report(&observation, address);
         });
     }
 }

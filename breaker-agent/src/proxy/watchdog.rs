@@ -11,7 +11,11 @@ use std::{
 
 use tokio::time::Instant;
 
-use crate::{config::Limits, net::Meter, timer::PeerTimer};
+use crate::{
+    config::Limits,
+    net::{Drain, Meter},
+    timer::PeerTimer,
+};
 
 /// What a connection is doing.
 #[derive(Default)]
@@ -78,6 +82,9 @@ pub struct Watchdog {
     limits: Limits,
     phase: Phase,
     since: Instant,
+    drain: Drain,
+    /// When to look next at what a slow reader has taken.
+    next_sample: Option<Instant>,
     timer: PeerTimer,
 }
 
@@ -87,6 +94,8 @@ impl Watchdog {
             limits,
             phase: Phase::Headers { done: None },
             since: Instant::now(),
+            drain: Drain::new(Instant::now()),
+            next_sample: None,
             timer: PeerTimer::default(),
         }
     }
@@ -95,7 +104,7 @@ impl Watchdog {
     pub fn poll(&mut self, cx: &mut Context<'_>, activity: &Activity) -> Poll<Expiry> {
         let phase = activity.phase();
         if phase != self.phase {
-            (self.phase, self.since) = (phase, Instant::now());
+            (self.phase, self.since, self.next_sample) = (phase, Instant::now(), None);
         }
         loop {
             let (limit, expiry) = match phase {
@@ -105,7 +114,19 @@ impl Watchdog {
                 // HTTP/2 streams run in tasks of their own, and can back up without waking this one.
                 Phase::Busy => (self.limits.stall_timeout, None),
             };
-            ready!(self.timer.poll_until(cx, self.since + limit));
+            let deadline = self.since + limit;
+            // The end of a response may still be in the socket's buffer when the connection looks idle.
+            if matches!(phase, Phase::Sending { .. } | Phase::Idle { .. }) {
+                let sample_at = *self.next_sample.get_or_insert(self.since + limit / 4);
+                ready!(self.timer.poll_until(cx, sample_at.min(deadline)));
+                self.drain.sample(&activity.meter);
+                self.next_sample = Some(Instant::now() + limit / 4);
+                self.since = self.since.max(self.drain.moved());
+                if sample_at < deadline || self.since + limit > deadline {
+                    continue;
+                }
+            }
+            ready!(self.timer.poll_until(cx, deadline));
             self.since = Instant::now();
             if let Some(expiry) = expiry {
                 return Poll::Ready(expiry);

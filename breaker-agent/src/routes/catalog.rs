@@ -7,6 +7,7 @@ use arc_swap::ArcSwap;
 use breaker_core::{EndpointId, EndpointSpec, Layout, Range, Rotation, UpstreamId, UpstreamSpec};
 
 use super::{
+    affinity::Affinity,
     counters::{Stops, UpstreamCounters},
     endpoint::Endpoint,
     upstream::{Route, Upstream},
@@ -80,6 +81,7 @@ impl Catalog {
             Arc::new(Upstream {
                 id: UpstreamId(self.next_id()),
                 route: ArcSwap::new(Route::new(config, Rotation::default())),
+                affinity: Affinity::default(),
                 counters: Arc::new(UpstreamCounters::new(&config.name)),
             })
         });
@@ -91,10 +93,10 @@ impl Catalog {
         let same_transport = old.is_some_and(|old| Connector::is_alike(config, &old.config));
         let mut connect_to = Connector::factory(config, self.dialer.clone());
         let (place, mut endpoints) = (self.listed.len(), Vec::new());
-        for config::Endpoint { location, fallback, policy } in &config.endpoints {
+        for listed @ config::Endpoint { location, via, fallback, policy } in &config.endpoints {
             let old = by_label.get(&location.label);
             let id = old.map_or_else(|| EndpointId(self.next_id()), |old| old.id);
-            let name = match &location.host {
+            let name = match &via.as_deref().unwrap_or(location).host {
                 Host::Ip(_) => None,
                 Host::Name(host) => {
                     let (name, users) = self.add_name(host, before);
@@ -110,8 +112,9 @@ impl Catalog {
                 id,
                 target: format!("{}:{}", config.name, location.label),
                 fallback: *fallback,
+                gets_credentials: !fallback || config.credentials_to_fallback,
                 policy: policy.clone(),
-                connector: connector.unwrap_or_else(|| Arc::new(connect_to(location, name))),
+                connector: connector.unwrap_or_else(|| Arc::new(connect_to(listed, name))),
                 upstream: upstream.counters.clone(),
                 state: old.map(|old| old.state.clone()).unwrap_or_default(),
             });
@@ -138,8 +141,15 @@ impl Catalog {
                 policy: endpoint.policy.clone(),
                 addresses: endpoint.connector.addresses(),
             });
+            let pool = config.endpoints.iter().filter(|it| !it.fallback).count() as f64;
+            let max_open = config.max_open_percent.map(|percent| (pool * percent / 100.0) as usize);
             let min_pool_size = config.min_pool_size;
-            UpstreamSpec { id: upstream.id, min_pool_size, endpoints: endpoints.collect() }
+            UpstreamSpec {
+                id: upstream.id,
+                min_pool_size,
+                max_open,
+                endpoints: endpoints.collect(),
+            }
         };
         let mut never_refuse = kernel.never_refuse.clone();
         if let Some((Host::Name(host), port)) = &kernel.api_server {

@@ -19,6 +19,7 @@ pub struct UpstreamCounters {
     pub unapplied: AtomicUsize,
     pub shed: AtomicU64,
     pub retries: AtomicU64,
+    pub retry_budget: RetryBudget,
     pub stops: Stops,
     pub latency: Histogram,
 }
@@ -31,8 +32,31 @@ impl UpstreamCounters {
         );
         let options = options.const_label("upstream", name).buckets(LATENCY_BUCKETS.into());
         let latency = Histogram::with_opts(options).expect("the name and the buckets are valid");
-        let (turn, in_flight, unapplied, shed, retries, stops) = Default::default();
-        Self { turn, in_flight, unapplied, shed, retries, stops, latency }
+        let (turn, in_flight, unapplied, shed, retries, retry_budget, stops) = Default::default();
+        Self { turn, in_flight, unapplied, shed, retries, retry_budget, stops, latency }
+    }
+}
+
+/// Each request earns a share of a retry, and each retry spends a whole one. This holds what has
+/// been spent and not earned back, in millionths.
+#[derive(Debug, Default)]
+pub struct RetryBudget(AtomicU64);
+
+impl RetryBudget {
+    const RETRY: u64 = 1_000_000;
+    /// The retries that are allowed before any is earned, so that light traffic has some too.
+    const RESERVE: u64 = 10;
+
+    pub fn earn(&self, percent: f64) {
+        let share = (percent / 100.0 * Self::RETRY as f64) as u64;
+        _ = self
+            .0
+            .fetch_update(Relaxed, Relaxed, |owed| (owed > 0).then(|| owed.saturating_sub(share)));
+    }
+
+    pub fn spend(&self) -> bool {
+        let spend = |owed| Some(owed + Self::RETRY).filter(|&it| it <= Self::RESERVE * Self::RETRY);
+        self.0.fetch_update(Relaxed, Relaxed, spend).is_ok()
     }
 }
 

@@ -12,11 +12,11 @@ use std::{
 };
 
 use arc_swap::ArcSwapOption;
-use breaker_core::{EndpointId, EndpointPlan, Policy, Stamp, Time, TrialSlot};
+use breaker_core::{EndpointId, EndpointPlan, Outcome, Policy, Stamp, Time, TrialSlot};
 use tokio::net::TcpStream;
 
 use super::counters::{Outcomes, UpstreamCounters};
-use crate::net::{self, Connector, Failure};
+use crate::net::{Connector, Failure};
 
 /// A reload makes a new one, with the same id and state.
 pub struct Endpoint {
@@ -24,6 +24,8 @@ pub struct Endpoint {
     /// `name:url`
     pub target: String,
     pub fallback: bool,
+    /// Whether a client's own `Authorization` and cookies may go to it.
+    pub gets_credentials: bool,
     pub policy: Arc<Policy>,
     pub connector: Arc<Connector>,
     pub upstream: Arc<UpstreamCounters>,
@@ -50,9 +52,32 @@ pub struct EndpointState {
 }
 
 impl Endpoint {
-    pub async fn dial(&self) -> Result<(TcpStream, SocketAddr), Failure> {
-        let has_tripped = |address| self.state.has_tripped(address);
-        net::dial(&self.connector, self.policy.connect_timeout, has_tripped).await
+    /// The address that a request should try. `None` if there is only one.
+    pub fn pick_address(&self, wanted: Option<SocketAddr>, retried: bool) -> Option<SocketAddr> {
+        let balancer = self.connector.balancer.as_ref()?;
+        let picked = balancer.pick(&self.policy, |at| self.state.has_tripped(at), retried)?;
+        Some(wanted.filter(|&at| balancer.has(at) && !balancer.is_aside(at)).unwrap_or(picked))
+    }
+
+    pub async fn dial(
+        &self,
+        first: Option<SocketAddr>,
+    ) -> Result<(TcpStream, SocketAddr), Failure> {
+        self.connector.dial(&self.policy, first, |at| self.state.has_tripped(at)).await
+    }
+
+    /// Holds an outcome against the address that gave it. Says whether it is a failure that the
+    /// endpoint as a whole is spared, since another of its addresses is believed to work.
+    pub fn judge_address(&self, address: SocketAddr, outcome: Outcome) -> bool {
+        let Some(balancer) = &self.connector.balancer else { return false };
+        match outcome {
+            Outcome::Failure => {
+                return balancer.on_failed(address, &self.policy, |at| self.state.has_tripped(at));
+            }
+            Outcome::Success | Outcome::Alive => balancer.on_served(address),
+            Outcome::Void => {}
+        }
+        false
     }
 }
 

@@ -9,7 +9,7 @@ use arc_swap::ArcSwap;
 use breaker_core::{Rotation, UpstreamId};
 use bytes::Bytes;
 
-use super::{counters::UpstreamCounters, endpoint::Endpoint};
+use super::{affinity::Affinity, counters::UpstreamCounters, endpoint::Endpoint};
 use crate::config;
 
 /// It lasts for as long as its name stays in the config.
@@ -17,6 +17,7 @@ pub struct Upstream {
     pub id: UpstreamId,
     pub route: ArcSwap<Route>,
     pub counters: Arc<UpstreamCounters>,
+    pub affinity: Affinity,
 }
 
 pub struct Route {

@@ -1,65 +1,52 @@
-//! Keeps the endpoints' names resolved, each by its TTL.
+//! Keeps the endpoints' names resolved.
+//!
+//! It asks the system's own resolver, so a name means the same here as to the guarded programs,
+//! whatever `/etc/nsswitch.conf`, the search list and the nameservers make of it. The price is that
+//! no TTL is known, so each name is simply asked for again every few seconds.
 
 use std::{
     collections::HashMap,
-    net::IpAddr,
+    fs::File,
+    net::{IpAddr, SocketAddr},
     rc::Rc,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use hickory_resolver::{
-    Hosts, TokioResolver,
-    config::{LookupIpStrategy, ResolveHosts},
-    proto::{
-        op::Query,
-        rr::{Name, RecordType},
-    },
-};
+use dns_lookup::{AddrInfoHints, LookupErrorKind, SockType, getaddrinfo};
 use tokio::{
-    sync::{Semaphore, watch},
+    sync::{Semaphore, oneshot},
     task::spawn_local,
+    time::{Instant, sleep},
 };
 
-use super::file::version;
 use crate::{
     event::{Event, Events},
-    net::{self, Answer},
+    net::{self, Answer, Name},
     routes::Catalog,
     task::Task,
 };
 
-const SYSTEM_FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
-const SHORTEST_TTL: Duration = Duration::from_secs(1);
-const LONGEST_TTL: Duration = Duration::from_secs(300);
-/// After a failure. Clients that resolve for themselves go unguarded until we have the address.
-const RETRY: Duration = Duration::from_secs(1);
-const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
+/// Between look-ups of a name that has changed lately, or is not found.
+const SOON: Duration = Duration::from_millis(1_500);
+/// Between look-ups of a name whose answer has stood for [`SETTLED`].
+const LATER: Duration = Duration::from_secs(5);
+const SETTLED: Duration = Duration::from_secs(60);
+/// With many names, each gets this share of a round, which makes at most 50 look-ups a second.
+const SHARE: Duration = Duration::from_millis(20);
 const CONCURRENT_LOOKUPS: usize = 32;
 const MAX_ADDRESSES: usize = 64;
 
-/// What the system's files said when they were last read.
-struct System {
-    hosts: Hosts,
-    resolver: Option<TokioResolver>,
-}
-
 pub struct Dns {
     events: Events,
-    /// There is none until a name needs it.
-    system: Option<(watch::Receiver<Rc<System>>, Task)>,
     names: HashMap<String, Task>,
+    /// Each name's task holds a clone, so the count of those is the number of names.
     lookups: Rc<Semaphore>,
 }
 
 impl Dns {
     pub fn new(events: Events) -> Self {
-        Self {
-            events,
-            system: None,
-            names: HashMap::new(),
-            lookups: Rc::new(Semaphore::new(CONCURRENT_LOOKUPS)),
-        }
+        Self { events, names: HashMap::new(), lookups: Rc::new(Semaphore::new(CONCURRENT_LOOKUPS)) }
     }
 
     /// Follows exactly the names in `catalog` from now on.
@@ -67,113 +54,73 @@ impl Dns {
         let mut before = std::mem::take(&mut self.names);
         for (host, name) in catalog.names() {
             let task = before.remove(host).unwrap_or_else(|| {
-                let system = self.system.get_or_insert_with(watch_system).0.clone();
                 let (lookups, events) = (self.lookups.clone(), self.events.clone());
-                spawn_local(keep_fresh(host.clone(), name.clone(), system, lookups, events)).into()
+                spawn_local(keep_fresh(host.clone(), name.clone(), lookups, events)).into()
             });
             self.names.insert(host.clone(), task);
         }
     }
 }
 
-fn watch_system() -> (watch::Receiver<Rc<System>>, Task) {
-    let versions = || SYSTEM_FILES.map(|path| version(path.as_ref()));
-    let mut read = versions();
-    let (sender, receiver) = watch::channel(Rc::new(System::read()));
-    let task = spawn_local(async move {
-        loop {
-            tokio::time::sleep(SHORTEST_TTL).await;
-            let current = versions();
-            // Out of descriptors the files cannot be read, and what they said before must stand.
-            if current != read && std::fs::File::open("/").is_ok() {
-                read = current;
-                sender.send_replace(Rc::new(System::read()));
-            }
-        }
-    });
-    (receiver, task.into())
-}
-
-async fn keep_fresh(
-    name: String,
-    published: Arc<net::Name>,
-    mut system: watch::Receiver<Rc<System>>,
-    lookups: Rc<Semaphore>,
-    events: Events,
-) {
-    let mut last = None;
+async fn keep_fresh(host: String, name: Arc<Name>, lookups: Rc<Semaphore>, events: Events) {
+    let (mut last, mut changed) = (None, Instant::now());
     loop {
-        let current = system.borrow_and_update().clone();
-        let (answer, ttl) = current.look_up(&name, &lookups).await;
+        let answer = match look_up(&host, &lookups).await {
+            // If the query for one family fails, the resolver gives the other's addresses alone.
+            Answer::Found(ips) if !any_has_route(&ips) && any_has_route(&name.ips()) => {
+                Answer::ResolverDown
+            }
+            answer => answer,
+        };
+        let is_found = matches!(answer, Answer::Found(_));
         if last.as_ref() != Some(&answer) {
             match &answer {
-                Answer::Found(addresses) => tracing::debug!(name, ?addresses, "resolved"),
+                Answer::Found(addresses) => tracing::debug!(name = host, ?addresses, "resolved"),
                 Answer::NoSuchName => {
-                    events.warn(None, format!("the name {name} does not exist")).await
+                    events.warn(None, format!("the name {host} does not exist")).await
                 }
                 Answer::ResolverDown => {
                     events
-                        .warn(None, format!("cannot look up {name}: the resolver does not answer"))
-                        .await
+                        .warn(None, format!("cannot look up {host}: the resolver does not answer"))
+                        .await;
                 }
             }
-            published.set(answer.clone());
-            events.send(Event::Resolved(name.clone())).await;
-            last = Some(answer);
+            name.set(answer.clone());
+            events.send(Event::Resolved(host.clone())).await;
+            (last, changed) = (Some(answer), Instant::now());
         }
-        _ = tokio::time::timeout(ttl.clamp(SHORTEST_TTL, LONGEST_TTL), system.changed()).await;
+        let usual = if is_found && changed.elapsed() > SETTLED { LATER } else { SOON };
+        sleep(usual.max(SHARE.saturating_mul(Rc::strong_count(&lookups) as u32))).await;
     }
 }
 
-impl System {
-    fn read() -> Self {
-        let resolver = TokioResolver::builder_tokio().and_then(|mut builder| {
-            let options = builder.options_mut();
-            options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
-            options.use_hosts_file = ResolveHosts::Never;
-            options.timeout = options.timeout.min(QUERY_TIMEOUT);
-            options.attempts = 1;
-            // Each name is asked for only when its TTL has run out.
-            options.cache_size = 0;
-            builder.build()
-        });
-        let resolver = resolver.inspect_err(|error| tracing::debug!("no resolver: {error}")).ok();
-        Self { hosts: Hosts::from_system().unwrap_or_default(), resolver }
-    }
-
-    /// The answer, and for how long it holds.
-    async fn look_up(&self, name: &str, lookups: &Semaphore) -> (Answer, Duration) {
-        // As in libc, a name in /etc/hosts is not asked of DNS, even for the other family.
-        if let Some(answer) = found(self.listed(name)) {
-            return (answer, LONGEST_TTL);
-        }
-        let Some(resolver) = &self.resolver else { return (Answer::ResolverDown, RETRY) };
-        let _turn = lookups.acquire().await;
-        match resolver.lookup_ip(name).await {
-            Ok(lookup) => {
-                let ttl = lookup.valid_until().saturating_duration_since(Instant::now());
-                (found(lookup.iter().collect()).unwrap_or(Answer::NoSuchName), ttl)
-            }
-            Err(error) if error.is_no_records_found() => (Answer::NoSuchName, RETRY * 2),
-            Err(_) => (Answer::ResolverDown, RETRY),
-        }
-    }
-
-    fn listed(&self, name: &str) -> Vec<IpAddr> {
-        let lookup =
-            |kind| self.hosts.lookup_static_host(&Query::query(Name::from_ascii(name).ok()?, kind));
-        let lookups = [RecordType::A, RecordType::AAAA].into_iter().filter_map(lookup);
-        lookups
-            .flat_map(|lookup| lookup.answers().to_vec())
-            .filter_map(|record| record.data.ip_addr())
-            .collect()
-    }
+fn any_has_route(ips: &[IpAddr]) -> bool {
+    ips.iter().any(|&ip| net::has_route(SocketAddr::new(ip, 1)))
 }
 
-fn found(addresses: Vec<IpAddr>) -> Option<Answer> {
-    let mut addresses: Vec<_> = addresses.iter().map(IpAddr::to_canonical).collect();
-    addresses.sort();
-    addresses.dedup();
-    addresses.truncate(MAX_ADDRESSES);
-    (!addresses.is_empty()).then_some(Answer::Found(addresses))
+/// The call blocks and cannot be cancelled. On a thread of its own it does not delay our exit, as
+/// it would in the runtime's pool.
+async fn look_up(host: &str, lookups: &Semaphore) -> Answer {
+    let (_turn, host, (reply, answer)) =
+        (lookups.acquire().await, host.to_owned(), oneshot::channel());
+    _ = std::thread::Builder::new()
+        .name("dns".into())
+        .spawn(move || _ = reply.send(resolve(&host)));
+    answer.await.unwrap_or(Answer::ResolverDown)
+}
+
+fn resolve(host: &str) -> Answer {
+    let hints = AddrInfoHints { socktype: SockType::Stream.into(), ..AddrInfoHints::default() };
+    let mut ips: Vec<_> = match getaddrinfo(Some(host), None, Some(hints)).map_err(|it| it.kind()) {
+        Ok(found) => found.flatten().map(|it| it.sockaddr.ip().to_canonical()).collect(),
+        // Out of descriptors, the resolver can read no file and ask no server, and may say this too.
+        Err(LookupErrorKind::NoName | LookupErrorKind::NoData) if File::open("/").is_ok() => {
+            Vec::new()
+        }
+        Err(_) => return Answer::ResolverDown,
+    };
+    ips.sort();
+    ips.dedup();
+    ips.truncate(MAX_ADDRESSES);
+    if ips.is_empty() { Answer::NoSuchName } else { Answer::Found(ips) }
 }

@@ -22,7 +22,7 @@ pub struct FileWatch {
     seen: (Version, Instant),
 }
 
-pub fn version(path: &Path) -> Version {
+fn version(path: &Path) -> Version {
     std::fs::metadata(path)
         .ok()
         .map(|file| (file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec()))

@@ -62,7 +62,7 @@ impl Pods {
             .get("NODE_NAME")
             .context("cgroup = \"pods\" needs the variable NODE_NAME; set it from spec.nodeName")?;
         // It is installed already if this is not the first.
-        _ = crate::net::crypto().install_default();
+        _ = crate::config::crypto().install_default();
         let needs = "cgroup = \"pods\" needs a service account or a kubeconfig";
         let mut config = kube::Config::infer().await.context(needs)?;
         config.read_timeout = Some(REQUEST_TIMEOUT);

@@ -2,11 +2,12 @@
 
 use std::{
     collections::HashMap,
+    net::SocketAddr,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
-use breaker_core::{EndpointId, Fault, Observation, Probe as Verdict};
+use breaker_core::{EndpointId, Fault, Observation, Outcome, Probe as Verdict};
 use http_body_util::Empty;
 use hyper::{
     Request, StatusCode,
@@ -24,7 +25,7 @@ use crate::{
     config::{Probe, Scheme},
     english,
     event::{Event, Events},
-    net::{Failure, Purpose},
+    net::{Failure, Offer},
     routes::{Catalog, Endpoint, EndpointState},
     task::Task,
     timer::within,
@@ -87,7 +88,17 @@ async fn repeat(events: Events, endpoint: Arc<Endpoint>, probe: Probe, delay: Du
         let verdict = Box::pin(check(&events, &endpoint, &probe)).await;
         let now = Instant::now();
         due = (due + probe.interval).max(now);
-        let Some(verdict) = verdict else { continue };
+        let verdict = match verdict {
+            Ok(verdict) => verdict,
+            Err(Some(failure)) if !std::mem::replace(&mut warned, true) => {
+                let message = format!(
+                    "the probe fails for a reason on our side, so it opens nothing: {failure}"
+                );
+                events.warn(Some(endpoint.target.clone()), message).await;
+                continue;
+            }
+            Err(_) => continue,
+        };
         let EndpointState { probes_passed, probes_failed, .. } = &*endpoint.state;
         let count = if verdict == Verdict::Passed { probes_passed } else { probes_failed };
         count.fetch_add(1, Relaxed);
@@ -107,29 +118,36 @@ async fn repeat(events: Events, endpoint: Arc<Endpoint>, probe: Probe, delay: Du
     }
 }
 
-/// `None` if the fault was this machine's.
-async fn check(events: &Events, endpoint: &Endpoint, probe: &Probe) -> Option<Verdict> {
-    let mut connected = false;
-    let result = within(probe.timeout, exchange(events, endpoint, probe, &mut connected)).await;
-    let resolved = !endpoint.connector.addresses().is_empty();
-    let late = match (connected, resolved) {
-        (true, _) => Failure::Timeout,
-        (false, true) => Failure::ConnectTimeout,
-        (false, false) => Failure::ResolverDown,
+/// There is no verdict if the fault was this machine's, which the error then has, or only that of
+/// one among several addresses.
+async fn check(
+    events: &Events,
+    endpoint: &Endpoint,
+    probe: &Probe,
+) -> Result<Verdict, Option<Failure>> {
+    let mut reached = None;
+    let result = within(probe.timeout, exchange(events, endpoint, probe, &mut reached)).await;
+    let late = match reached {
+        Some(_) => Failure::Timeout,
+        None if endpoint.connector.first_hops().is_empty() => Failure::ResolverDown,
+        None => Failure::ConnectTimeout,
     };
-    match result.unwrap_or(Err(late)) {
+    let verdict = match result.unwrap_or(Err(late)) {
         Ok(Some(status)) if !is_expected(status, probe) => {
-            Some(Verdict::Failed(Fault::Status { code: status.as_u16(), retry_after: None }))
+            Verdict::Failed(Fault::Status { code: status.as_u16(), retry_after: None })
         }
-        Ok(_) => Some(Verdict::Passed),
+        Ok(_) => return Ok(Verdict::Passed),
         Err(failure) => match failure.observation() {
-            Observation::Fault(fault) if failure.is_unreachable() => {
-                Some(Verdict::Unreachable(fault))
-            }
-            Observation::Fault(fault) => Some(Verdict::Failed(fault)),
-            Observation::Success | Observation::Void => None,
+            Observation::Fault(fault) if failure.is_unreachable() => Verdict::Unreachable(fault),
+            Observation::Fault(fault) => Verdict::Failed(fault),
+            // The resolver's trouble has a warning of its own.
+            _ => return Err(Some(failure).filter(|it| !matches!(it, Failure::ResolverDown))),
         },
-    }
+    };
+    let mistaken = verdict.looks_mistaken(endpoint.state.probes_passed.load(Relaxed) > 0);
+    let spared =
+        !mistaken && reached.is_some_and(|at| endpoint.judge_address(at, Outcome::Failure));
+    if spared { Err(None) } else { Ok(verdict) }
 }
 
 fn is_expected(status: StatusCode, probe: &Probe) -> bool {
@@ -145,18 +163,18 @@ async fn exchange(
     events: &Events,
     endpoint: &Endpoint,
     probe: &Probe,
-    connected: &mut bool,
+    reached: &mut Option<SocketAddr>,
 ) -> Result<Option<StatusCode>, Failure> {
     let connector = &endpoint.connector;
-    let (stream, address) = endpoint.dial().await?;
+    let (stream, address) = endpoint.dial(endpoint.pick_address(None, true)).await?;
     events.report_reached(endpoint, address);
-    *connected = true;
+    *reached = Some(address);
     if connector.location.scheme == Scheme::Tcp {
         return Ok(None);
     }
     let unverified = !probe.verify && connector.location.scheme == Scheme::Https;
-    let purpose = if unverified { Purpose::Unverified } else { Purpose::Request };
-    let mut sender = connector.handshake(stream, purpose, endpoint.policy.connect_timeout).await?;
+    let offer = Offer { http2: connector.offers_http2(true), verified: !unverified };
+    let (mut sender, _) = connector.handshake(stream, offer, &endpoint.policy).await?;
 
     let mut request = Request::new(Empty::<Bytes>::new());
     *request.method_mut() = probe.method.clone();
@@ -170,6 +188,6 @@ async fn exchange(
     }
     request.headers_mut().extend(probe.headers.clone());
     let response =
-        sender.send(request).await.map_err(|error| Failure::of_http(&error.into_error()))?;
+        sender.send(request).await.map_err(|error| sender.meter().failure(&error.into_error()))?;
     Ok(Some(response.status()))
 }

@@ -80,12 +80,13 @@ impl Rechecks {
 async fn dial(dialer: Dialer, address: SocketAddr, lifetime: Duration, events: Events) {
     let started = Instant::now();
     let result = within(lifetime, dialer.half_connect(address)).await;
-    let ending = match result.map(|result| result.map_err(|error| Failure::of_connect(&error))) {
-        Some(Ok(())) => Ending::Established,
-        Some(Err(Failure::Refused)) => Ending::Reset,
-        Some(Err(Failure::Unreachable(_))) => Ending::IcmpError,
-        Some(Err(Failure::ConnectTimeout)) | None => Ending::TimedOut,
-        Some(Err(_)) => Ending::Void,
-    };
+    let ending =
+        match result.map(|result| result.map_err(|error| Failure::of_connect(&error, address))) {
+            Some(Ok(())) => Ending::Established,
+            Some(Err(Failure::Refused)) => Ending::Reset,
+            Some(Err(Failure::Unreachable(_))) => Ending::IcmpError,
+            Some(Err(Failure::ConnectTimeout)) | None => Ending::TimedOut,
+            Some(Err(_)) => Ending::Void,
+        };
     events.send(Event::Rechecked { address, ending, took: started.elapsed() }).await;
 }

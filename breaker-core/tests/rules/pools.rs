@@ -65,3 +65,16 @@ fn with_enforcement_off_nothing_is_skipped() {
     [A, C].into_iter().for_each(|id| trip(&mut rig, id));
     assert_eq!((turns(&rig), rig.rotation.blocked.is_some()), (vec![A, B, A, B], true));
 }
+
+#[test]
+fn no_more_of_a_pool_opens_than_its_cap_allows() {
+    let mut layout = layout(&[policy(), policy(), policy()]);
+    layout.upstreams[0].max_open = Some(1);
+    let mut rig = Rig::new(layout);
+    [A, B, C].into_iter().for_each(|id| trip(&mut rig, id));
+    assert_eq!(turns(&rig), [B, C, B, C]);
+    rig.send(Event::Command(Target::Endpoint(A), Command::Reset));
+    let admitted = rig.admit_to(C).unwrap();
+    rig.finish(admitted, &status(500));
+    assert_eq!(turns(&rig), [A, B, A, B], "the next failure takes the place that is free");
+}

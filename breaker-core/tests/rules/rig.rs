@@ -55,7 +55,12 @@ pub fn layout(policies: &[Policy]) -> Layout {
     };
     let endpoints = policies.iter().zip(0..).map(spec).collect();
     Layout {
-        upstreams: vec![UpstreamSpec { id: UpstreamId(0), min_pool_size: 1, endpoints }],
+        upstreams: vec![UpstreamSpec {
+            id: UpstreamId(0),
+            min_pool_size: 1,
+            max_open: None,
+            endpoints,
+        }],
         defaults: policy(),
         ..Layout::default()
     }

@@ -1,0 +1,61 @@
+//! Which endpoint a request tries first, and which after that.
+
+use std::{rc::Rc, sync::Arc, time::Duration};
+
+use breaker_core::{EndpointId, Member};
+
+use super::{client::Worker, permit::Permit};
+use crate::{
+    clock,
+    routes::{Endpoint, Route},
+};
+
+/// An endpoint that has just recovered starts with this share of its requests, as in Envoy.
+const FIRST_SHARE: f64 = 0.1;
+
+type Candidate = Member<Arc<Endpoint>>;
+
+pub struct Choice<'a> {
+    worker: &'a Rc<Worker>,
+    route: &'a Route,
+    turn: usize,
+    tried: Vec<EndpointId>,
+}
+
+impl<'a> Choice<'a> {
+    pub fn new(worker: &'a Rc<Worker>, route: &'a Route, turn: usize) -> Self {
+        Self { worker, route, turn, tried: Vec::new() }
+    }
+
+    /// `wanted` goes before the rotation, as long as it is usable. `None` if other requests have
+    /// taken every trial slot.
+    pub fn first(&self, wanted: Option<EndpointId>) -> Option<Permit> {
+        let by_id = wanted.and_then(|id| self.issue(|it| it.endpoint.id == id));
+        let ramped = || {
+            self.route.config.slow_start.and_then(|ramp| self.issue(|it| takes_its_turn(it, ramp)))
+        };
+        by_id.or_else(ramped).or_else(|| self.issue(|_| true))
+    }
+
+    /// A request that has failed once is not spent on a trial while a closed endpoint is left.
+    pub fn after(&mut self, failed: EndpointId) -> Option<Permit> {
+        self.tried.push(failed);
+        self.issue(|it| it.closed_since.is_some()).or_else(|| self.issue(|_| true))
+    }
+
+    fn issue(&self, suits: impl Fn(&Candidate) -> bool) -> Option<Permit> {
+        let rotation = &self.route.rotation;
+        let mut left = rotation
+            .order(self.turn)
+            .filter(|it| suits(it) && !self.tried.contains(&it.endpoint.id));
+        left.find_map(|member| Permit::issue(self.worker, member, rotation.blocked.is_some()))
+    }
+}
+
+/// Over `ramp`, an endpoint that has recovered takes more and more of its turns.
+fn takes_its_turn(member: &Candidate, ramp: Duration) -> bool {
+    member.closed_since.is_none_or(|since| {
+        since.0 == 0
+            || fastrand::f64() < clock::now().since(since).div_duration_f64(ramp).max(FIRST_SHARE)
+    })
+}
