@@ -157,6 +157,14 @@ fn a_quiet_grpc_stream_outlives_timeout_and_its_cancel_reaches_the_server() {
 }
 
 #[test]
+fn a_grpc_call_on_a_connection_that_has_gone_dead_is_ended() {
+    let (_agent, _server, lab) = rig("timeout = 0.5", Tuning::default());
+    lab.black_hole(A);
+    let reply = Http::connect_http2(PROXY).patient_for(PATIENCE).request("POST", "/", &[GRPC], "x");
+    assert_eq!(reply.header("grpc-status"), "14");
+}
+
+#[test]
 fn our_own_answers_to_grpc_have_its_status() {
     let (agent, _server, _lab) = rig("", Tuning::default());
     agent.cli(&["force", "open", "web"]);

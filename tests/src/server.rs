@@ -230,7 +230,10 @@ async fn serve(
         }
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http2().max_concurrent_streams(max_streams.unwrap_or(200));
+    builder
+        .http2()
+        .max_concurrent_streams(max_streams.unwrap_or(200))
+        .max_header_list_size(1 << 16);
     let mut connection =
         std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     tokio::select! {

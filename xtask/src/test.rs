@@ -12,7 +12,7 @@ const THREADS: &str = "6";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// curl, pip, npm, cargo, skopeo, h2load, Python, Node and Java, with nginx and a registry
+    /// curl, pip, npm, cargo, skopeo, nghttp2, gRPC, Python, Node and Java, with nginx and a registry
     #[arg(long)]
     clients: bool,
     /// The dashboard, in headless Chromium
@@ -58,7 +58,13 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         suite("kernel", THREADS, &agent, &[])?;
     }
     if all || clients {
-        let more = ["default-jdk-headless", "docker-registry", "nghttp2-client", "skopeo"];
+        let more = [
+            "default-jdk-headless",
+            "docker-registry",
+            "nghttp2-client",
+            "python3-grpcio",
+            "skopeo",
+        ];
         setup::packages(sh, &[setup::CLIENTS, &more].concat())?;
         suite("clients", "2", &agent, &[])?;
     }

@@ -2,6 +2,7 @@
 
 use std::{
     net::SocketAddr,
+    os::fd::AsRawFd,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -15,6 +16,7 @@ use hyper::{
     header::{AUTHORIZATION, HOST, HeaderValue},
     http::uri::{self, PathAndQuery},
 };
+use socket2::SockRef;
 use tokio::net::TcpStream;
 
 use super::{
@@ -172,14 +174,19 @@ impl Connector {
     where
         B: Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Unpin + 'static,
     {
-        let socket = std::os::fd::AsRawFd::as_raw_fd(&stream);
+        let socket = stream.as_raw_fd();
+        // A gRPC call has no timeout of ours, so only this notices a connection that has gone dead.
+        let bound_silence =
+            |stream: &TcpStream| SockRef::from(stream).set_tcp_user_timeout(Some(policy.timeout));
         let Some(tls) = &self.tls else {
+            offer.http2.then(|| bound_silence(&stream));
             return Ok((Sender::start(stream, socket, offer.http2).await?, false));
         };
         let securing = tls.connect(stream, &self.location.host, offer);
         let stream =
             within(policy.connect_timeout, securing).await.ok_or(Failure::TlsTimeout)??;
         let agreed = stream.get_ref().1.alpn_protocol().map(|it| it == b"h2");
+        (agreed == Some(true)).then(|| bound_silence(stream.get_ref().0));
         Ok((Sender::start(stream, socket, agreed == Some(true)).await?, agreed.is_none()))
     }
 

@@ -13,7 +13,7 @@ use fastrand::Rng;
 use sha2::{Digest, Sha256};
 
 use super::{
-    Plant, Storm,
+    Plant, Storm, protocols,
     upstreams::{POOL, SHAKY, STEADY, UNLISTED},
 };
 
@@ -32,8 +32,13 @@ impl Route {
         Self { address, proxied: true }
     }
 
+    fn speaks_grpc(self) -> bool {
+        [protocols::TLS, protocols::HTTP2].contains(&self.address)
+    }
+
     fn is_always_healthy(self) -> bool {
         [STEADY.address, STEADY.proxy, UNLISTED].contains(&self.address)
+            || protocols::PROXIES.contains(&self.address)
     }
 }
 
@@ -41,7 +46,8 @@ impl Route {
 pub fn routes() -> Vec<Route> {
     let direct = SHAKY.iter().map(|upstream| upstream.address).chain([STEADY.address, UNLISTED]);
     let shaky = SHAKY.iter().map(|upstream| upstream.proxy);
-    let proxied = shaky.chain([STEADY.proxy; 4]).chain([POOL; 3]);
+    let proxied =
+        shaky.chain([STEADY.proxy; 4]).chain([POOL; 3]).chain(protocols::PROXIES.repeat(3));
     direct.map(Route::direct).chain(proxied.map(Route::proxied)).collect()
 }
 
@@ -84,7 +90,7 @@ pub fn connect(storm: &Storm, route: Route) -> io::Result<Http> {
     };
     // The healthy routes' clients outwait a freeze, to see what the agent then says.
     let patience = ms(if route.is_always_healthy() { 10_000 } else { 2_000 });
-    Ok(Http::over(stream?, false).patient_for(patience))
+    Ok(Http::over(stream?, route.speaks_grpc()).patient_for(patience))
 }
 
 /// A 200 that arrives to its end has to be exactly right.
@@ -112,9 +118,21 @@ pub fn download(http: &mut Http, length: usize) -> Result<Served, String> {
 /// So that a freeze finds requests in flight. The body is the server's address.
 fn slow(http: &mut Http) -> Result<Served, String> {
     let reply = http.try_request("GET", "/delay/100", &[], "")?;
-    let mut others = SHAKY.iter().map(|upstream| upstream.address).chain([UNLISTED]);
+    let mut others =
+        SHAKY.iter().map(|upstream| upstream.address).chain([UNLISTED]).chain(protocols::ADDRESSES);
     let sender = others.find(|&address| reply.body == address).unwrap_or(STEADY.address);
     Ok(judge(&reply, sender.as_bytes()))
+}
+
+fn call(http: &mut Http) -> Result<Served, String> {
+    static CALLS: AtomicU64 = AtomicU64::new(0);
+    let (path, headers) = (
+        format!("/{}/grpc/0", CALLS.fetch_add(1, Relaxed)),
+        [("content-type", "application/grpc")],
+    );
+    let reply = http.try_request("POST", &path, &headers, "call")?;
+    assert!(reply.status != 200 || reply.trailers["grpc-status"] == "0", "a call lost its status");
+    Ok(judge(&reply, b"message"))
 }
 
 fn upload(storm: &Storm, http: &mut Http, length: usize) -> Result<Served, String> {
@@ -139,6 +157,7 @@ pub fn load(storm: &Storm, route: Route, mut random: Rng) {
             Ok(mut http) => {
                 let served = match random.u8(..5) {
                     0 => slow(&mut http),
+                    1 if route.speaks_grpc() => call(&mut http),
                     1 | 2 => download(&mut http, length),
                     _ => upload(storm, &mut http, length),
                 };

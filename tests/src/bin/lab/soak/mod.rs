@@ -3,6 +3,7 @@
 
 mod clients;
 mod operator;
+mod protocols;
 mod upstreams;
 
 use std::{
@@ -89,6 +90,7 @@ pub fn run(&Options { seconds, seed, plant }: &Options) {
     let (posts, tally, up_since, over) = Default::default();
     let storm = &Storm { lab, dns: Dns::start(), posts, tally, plant, up_since, over };
     let (steady, unlisted) = (Server::start(STEADY.address), Server::start(UNLISTED));
+    let others = protocols::start(storm);
     upstreams::publish(storm);
     let mut random = Rng::with_seed(seed);
     let mut operator = Operator::start(storm, random.fork());
@@ -112,6 +114,7 @@ pub fn run(&Options { seconds, seed, plant }: &Options) {
             while storm.rages() {
                 storm.posts.collect(&steady);
                 storm.posts.collect(&unlisted);
+                others.iter().for_each(|server| storm.posts.collect(server));
                 sleep(ms(100));
             }
         });

@@ -16,7 +16,7 @@ use nix::{
 };
 
 use super::{
-    Storm,
+    Storm, protocols,
     upstreams::{POOL, SHAKY, STEADY, WAIT},
 };
 
@@ -56,7 +56,7 @@ fn config(retries: u8, more: &str) -> String {
          [upstreams.closed]\nendpoints = [{CLOSED:?}]\n\
          [upstreams.pool]\nlisten = {POOL:?}\nendpoints = {:?}\nfallback = [{:?}]\nretries = {retries}\n{more}",
         Lab::policy(&policy),
-        own.collect::<String>(),
+        own.collect::<String>() + &protocols::config(),
         SHAKY.each_ref().map(|upstream| upstream.url()),
         STEADY.url()
     )
