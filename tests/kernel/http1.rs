@@ -55,6 +55,9 @@ fn links_under_the_endpoints_path_lead_to_the_same_place_through_the_proxy() {
             Http::connect(PROXY).request("GET", "/", &[(&format!("x-reply-{name}"), value)], "");
         assert_eq!(reply.header(name), value.replace("/base", &format!("http://{PROXY}")));
     }
+    let named = [("x-reply-location", &*format!("http://{PROXY}/base/next"))];
+    let reply = Http::connect(PROXY).request("GET", "/", &named, "");
+    assert_eq!(reply.header("location"), format!("http://{PROXY}/next"));
     proxy_get("/next");
     assert_eq!(server.last().target, "/base/next");
 }

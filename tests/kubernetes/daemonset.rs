@@ -52,6 +52,9 @@ fn pods_learn_from_each_other_and_one_cut_off_pod_teaches_nothing() {
     cluster.filter("tcp dport 80 drop");
     cluster.fail("b", SERVER);
     cluster.fail("c", SERVER);
+    eventually("the agent's own dial has confirmed it", || {
+        cluster.status(AGENT)["discovered"][0]["state"] == "open"
+    });
     cluster.start_pods(&[json!({"name": "fresh"})], &format!("{}; {SLEEP}", fetch(SERVER)));
     eventually("it has tried", || cluster.attempt("kubectl logs fresh").contains("status"));
     assert_eq!(outcome(&cluster.sh("kubectl logs fresh")), Dial::Refused);

@@ -22,12 +22,12 @@ fn a_sidecar_guards_its_pod_from_the_first_connection_and_lets_the_job_complete(
         "wget -q -O - http://127.0.0.1:9464/readyz; until [ -e /tmp/done ]; do sleep 0.2; done";
     let config = format!(
         "failure_threshold = 3\n    reset_timeout = 8\n    max_reset_timeout = 8\n    \
-         [upstreams.web]\n    endpoints = ['{SERVICE}']"
+         recheck = true\n    [upstreams.web]\n    endpoints = ['{SERVICE}']"
     );
     cluster.apply(
         &manifest
             .replace("echo building", app)
-            .replace("reset_timeout = 3\n    max_reset_timeout = 30", &config),
+            .replace("reset_timeout = 3\n    max_reset_timeout = 30\n    recheck = true", &config),
     );
     cluster.start_pods(&[json!({"name": "neighbour"})], "sleep 3600");
     eventually("the app runs", || {

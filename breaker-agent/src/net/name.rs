@@ -26,8 +26,8 @@ impl Name {
     pub fn set(&self, answer: Answer) {
         let down = answer == Answer::ResolverDown;
         self.latest.send_modify(|latest| {
-            let standing = latest.take().filter(|_| down).map(|(answer, _)| answer);
-            *latest = Some((standing.unwrap_or(answer), down));
+            let last_good = latest.take().filter(|_| down).map(|(answer, _)| answer);
+            *latest = Some((last_good.unwrap_or(answer), down));
         });
         self.version.fetch_add(1, Relaxed);
     }

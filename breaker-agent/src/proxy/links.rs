@@ -51,6 +51,13 @@ pub fn follow_up(headers: &HeaderMap, proxy: &str, path: &str) -> Option<String>
 /// Where the client should go for a `Location` from `endpoint`, if not there. `proxy` is the host
 /// that the client called us by.
 pub fn rewrite_location(location: &str, endpoint: &Location, proxy: &str) -> Option<String> {
+    // A server that builds its links from `X-Forwarded-Host` names the proxy, with its own path.
+    let after_proxy = location.strip_prefix("http://").and_then(|rest| rest.strip_prefix(proxy));
+    if let Some(path) = after_proxy.filter(|path| path.starts_with('/') && !path.starts_with("//"))
+    {
+        return rewrite_location(path, endpoint, proxy)
+            .filter(|it| it.starts_with(&location[..location.len() - path.len()]));
+    }
     let (scheme, default_port) =
         if endpoint.scheme == Scheme::Https { ("https:", 443) } else { ("http:", 80) };
     let has_scheme =
@@ -98,6 +105,7 @@ mod tests {
             "http://proxy:1/x%2F?y"
         );
         assert_eq!(rewritten(endpoint, "HTTPS://A.example.com:443/pypi"), "http://proxy:1/");
+        assert_eq!(rewritten(endpoint, "http://proxy:1/pypi/x"), "http://proxy:1/x");
         assert_eq!(rewritten(endpoint, "//a.example.com/pypi?q"), "http://proxy:1/?q");
         assert_eq!(
             rewritten(endpoint, "/pypi//evil.example.com"),
@@ -117,6 +125,8 @@ mod tests {
             "https://a.example.com:8443/pypi/x",
             "http://a.example.com/pypi/x",
             "https://a.example.com/pypix",
+            "http://proxy:1/x",
+            "http://proxy:10/pypi/x",
             "../x",
             "é",
         ] {
