@@ -4,7 +4,7 @@
  * The parts of `api.rs` that the page reads.
  * @typedef {"closed" | "open" | "half_open"} State
  * @typedef {{state: State, reason: string, retry_in_ms: number | null, forced: boolean}} Circuit
- * @typedef {Circuit & {address: string, pod?: string, netns?: number, refusing: boolean, refused: number, would_refuse: number}} Address
+ * @typedef {Circuit & {address: string, names: string[], steered_to?: string, pod?: string, netns?: number, refusing: boolean, refused: number, would_refuse: number}} Address
  * @typedef {Circuit & {url: string, pool: string, active: boolean, dns?: string, addresses: Address[]}} Endpoint
  * @typedef {{name: string, listen: string | null, rejected: number, would_reject: number, endpoints: Endpoint[]}} Upstream
  * @typedef {{enforcing: boolean, paused: boolean, version: string, now: string, started: string,
@@ -92,10 +92,16 @@ async function command(path, body = {}) {
   await refresh();
 }
 
+/** @param {string} address @param {string[]} [names] */
+function named(address, names) {
+  return names?.length ? `${names[0]} (${address})` : address;
+}
+
 /** @param {Address} address @returns {Row} */
 function addressRow(address) {
   const { address: name, refusing, refused: stopped, would_refuse: would } = address;
-  return { kind: "address", name, detail: who(address), target: name, who: who(address), circuit: address, refusing, stopped, would };
+  const detail = [who(address), address.steered_to && `steered to ${address.steered_to}`].filter(Boolean).join(", ");
+  return { kind: "address", name: named(name, address.names), detail, target: name, who: who(address), circuit: address, refusing, stopped, would };
 }
 
 /** @param {Upstream} upstream @returns {Row[]} */

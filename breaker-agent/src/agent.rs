@@ -19,7 +19,7 @@ use tokio::{
 
 use crate::{
     api::{self, Done},
-    bpf::{self, Hooks, Loaded, Placement, cgroup},
+    bpf::{self, Hooks, Inspection, Loaded, Placement, cgroup},
     config::{CgroupChoice, Config, Source},
     control,
     event::{Event, Events},
@@ -28,7 +28,7 @@ use crate::{
     proxy::{Bound, Proxy},
     routes::Catalog,
     snapshot::{Attachment, Part, Published, Snapshot},
-    sources::{Dns, FileWatch, Pods, Probes},
+    sources::{Dns, FileWatch, Pods, Probes, connections},
 };
 
 /// Names that take longer to look up are guarded from when they arrive.
@@ -49,6 +49,9 @@ pub struct Agent {
     hooks: Option<Hooks>,
     /// The guarded cgroup, and the id of the one that the hooks are on.
     cgroup: Option<(PathBuf, u64)>,
+    /// What packets are to be looked at for, and whether that has last failed.
+    inspection: Inspection,
+    inspection_fails: bool,
     proxy: Proxy,
     dns: Dns,
     probes: Probes,
@@ -107,6 +110,10 @@ impl Agent {
             ready: ready.subscribe(),
             reload,
         })?;
+        if let Some(root) = placement.cgroup.clone() {
+            let dialer = catalog.dialer.clone();
+            connections::start(root, per_pod, config.subscribe(), dialer, events.clone())?;
+        }
         // The standard library's count respects the cgroup's CPU limit.
         let usual_workers = || {
             std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_DEFAULT_WORKERS)
@@ -123,6 +130,8 @@ impl Agent {
             },
             cgroup: placement.cgroup.zip(cgroup_id),
             failed: None,
+            inspection: Inspection::default(),
+            inspection_fails: false,
             source,
             catalog,
             events,
@@ -137,6 +146,7 @@ impl Agent {
         };
         let bound = agent.proxy.bind(&agent.catalog.config)?;
         agent.follow(bound);
+        agent.inspect_packets().await;
         _ = timeout(FIRST_LOOKUPS, agent.first_lookups()).await;
         agent.events.flush().await;
         bpf::sys::release_free_memory();
@@ -147,6 +157,9 @@ impl Agent {
     /// Brings every part in step with the catalog.
     fn follow(&mut self, bound: Bound) {
         self.config.send_replace(self.catalog.config.clone());
+        let config = &self.catalog.config;
+        self.inspection =
+            Inspection { names: config.kernel.names, hellos: config.watches_silence() };
         self.proxy.serve(&self.catalog, bound);
         self.dns.follow(&self.catalog);
         self.probes.follow(&self.catalog);
@@ -176,6 +189,7 @@ impl Agent {
             return;
         }
         self.reattach().await;
+        self.inspect_packets().await;
         let edited = self.file.as_mut().is_some_and(FileWatch::has_settled_anew);
         let settled = self.file.as_ref().is_none_or(FileWatch::is_as_read);
         if edited || (settled && self.failed.as_ref().is_some_and(|it| it.1 <= Instant::now())) {
@@ -224,6 +238,7 @@ impl Agent {
         self.events.send(Event::Configured(self.catalog.clone())).await;
         self.events.flush().await;
         self.follow(bound);
+        self.inspect_packets().await;
         Ok(Done { message: format!("reloaded {}", path.display()), notes })
     }
 
@@ -250,6 +265,16 @@ impl Agent {
             )
         });
         self.events.send(Event::Trouble(Part::Cgroup, trouble)).await;
+    }
+
+    async fn inspect_packets(&mut self) {
+        let (Some(hooks), Some((path, _))) = (&mut self.hooks, &self.cgroup) else { return };
+        let error = hooks.inspect(path, self.inspection).err().filter(|_| path.exists());
+        if !std::mem::replace(&mut self.inspection_fails, error.is_some())
+            && let Some(error) = error
+        {
+            self.events.warn(None, format!("names and TLS cannot be seen: {error:#}")).await;
+        }
     }
 
     pub async fn snapshot(&self) -> Box<Snapshot> {

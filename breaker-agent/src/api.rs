@@ -113,6 +113,9 @@ pub struct Endpoint {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Address {
     pub address: SocketAddr,
+    /// What the guarded programs looked up to get it, the latest first.
+    #[serde(default)]
+    pub names: Vec<String>,
     #[serde(flatten)]
     pub caller: Who,
     #[serde(flatten)]
@@ -124,6 +127,14 @@ pub struct Address {
     pub set_aside: bool,
     pub refused: u64,
     pub would_refuse: u64,
+    /// Where the kernel sends its clients now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub steered_to: Option<SocketAddr>,
+    #[serde(default)]
+    pub steered: u64,
+    /// Waiting clients whose connections were cut.
+    #[serde(default)]
+    pub freed: u64,
 }
 
 /// `GET /api/explain?target=`
@@ -139,6 +150,10 @@ pub struct Explanation {
     /// By the proxy.
     pub rejected: u64,
     pub would_stop: u64,
+    #[serde(default)]
+    pub steered: u64,
+    #[serde(default)]
+    pub freed: u64,
     pub circuits: Vec<Explained>,
     pub callers: Vec<Caller>,
 }
@@ -146,6 +161,10 @@ pub struct Explanation {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Explained {
     pub target: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub names: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub steered_to: Option<SocketAddr>,
     #[serde(flatten)]
     pub caller: Who,
     #[serde(flatten)]
@@ -183,6 +202,9 @@ pub struct Event {
     /// `name:url` or `ip:port`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
+    /// Those of an address, the latest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub names: Vec<String>,
     #[serde(flatten)]
     pub caller: Who,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -198,6 +220,8 @@ pub enum EventKind {
     Transition,
     /// A pod was refused.
     Refusal,
+    /// An address's clients go to another from now on, or no longer do.
+    Steering,
     /// A command or a reload.
     Control,
     Warning,

@@ -1,5 +1,7 @@
 //! Puts the model's causes and outcomes into words. Nothing else does.
 
+use std::fmt::Display;
+
 use breaker_core::{Cause, Ending, Fault, Observation, Sampled};
 
 /// It is empty for a circuit that has never changed.
@@ -19,6 +21,13 @@ pub fn cause(cause: &Cause) -> String {
         }
         Cause::TrialFailed(it) => format!("the trial failed: {}", fault(it)),
         Cause::ProbesFailed { probes, last: it } => last(in_a_row(*probes, "failed probe"), it),
+        Cause::Confirmed { lasted, fault: it } => {
+            format!(
+                "{} for {} s, and the agent's own tries failed too",
+                fault(it),
+                lasted.as_secs()
+            )
+        }
         Cause::Quorum { workloads, last: it } => {
             last(format!("pods of {} found it dead", count(*workloads as u64, "workload")), it)
         }
@@ -27,6 +36,7 @@ pub fn cause(cause: &Cause) -> String {
         Cause::HandshakeCompleted => "a waiting handshake completed".into(),
         Cause::AgentReached => "the agent reached it".into(),
         Cause::PodReached => "a pod reached it".into(),
+        Cause::Answered => "it answers again".into(),
         Cause::NameMoved => "it resolves to other addresses".into(),
         Cause::LivenessIgnored => "liveness is now \"ignore\"".into(),
         Cause::ForcedOpen => "forced open by an operator".into(),
@@ -41,6 +51,9 @@ pub fn cause(cause: &Cause) -> String {
 pub fn fault(fault: &Fault) -> String {
     match fault {
         Fault::Network(what) | Fault::Timeout(what) => what.to_string(),
+        Fault::Stalled => "a connection stalled".into(),
+        Fault::Silence { tls: true } => "silence after a TLS ClientHello".into(),
+        Fault::Silence { tls: false } => "silence after a request".into(),
         Fault::Slow => "the answer was slower than slow_call".into(),
         Fault::Status { code, .. } => format!("HTTP {code}"),
         Fault::Grpc(code) => format!("gRPC status {code}"),
@@ -66,6 +79,11 @@ pub fn sample(sample: &Sampled) -> String {
         Observation::Fault(it) => format!("{prefix}{}", fault(it)),
         Observation::Void => format!("{prefix}cancelled"),
     }
+}
+
+/// Such as `pypi.example.com (192.0.2.7:443)`, or the bare address if it has no name.
+pub fn named(address: impl Display, names: &[String]) -> String {
+    names.first().map_or_else(|| address.to_string(), |name| format!("{name} ({address})"))
 }
 
 /// Such as "1 request" or "3 requests".

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use breaker_core::{Ending, PodId};
+use breaker_core::{Ending, PodId, Scope, Watch};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
@@ -37,6 +37,8 @@ pub enum Event {
         ending: Ending,
         took: Duration,
     },
+    /// A connection to this address was cut, and not by the hooks, which count their own.
+    Freed(SocketAddr),
     /// Guard exactly these pods from now on.
     Pods(HashMap<PodId, Enrolment>),
     /// The guarded cgroup was made anew, and has this id now.
@@ -50,7 +52,12 @@ pub enum Event {
     /// It is answered once all earlier events have taken effect.
     Flush(oneshot::Sender<()>),
     Snapshot(oneshot::Sender<Box<Snapshot>>),
+    /// Asks what is to be done about established connections to these addresses.
+    Watches(Vec<(SocketAddr, Scope)>, oneshot::Sender<Watches>),
 }
+
+/// For each address that is watched, how, and whether its clients speak TLS.
+pub type Watches = HashMap<(SocketAddr, Scope), (Watch, bool)>;
 
 #[derive(Clone)]
 pub struct Events {
@@ -102,7 +109,11 @@ impl Events {
         self.ask(Event::Snapshot).await
     }
 
-    async fn ask<T>(&self, question: fn(oneshot::Sender<T>) -> Event) -> T {
+    pub async fn watches(&self, addresses: Vec<(SocketAddr, Scope)>) -> Watches {
+        self.ask(|reply| Event::Watches(addresses, reply)).await
+    }
+
+    async fn ask<T>(&self, question: impl FnOnce(oneshot::Sender<T>) -> Event) -> T {
         let (reply, answer) = oneshot::channel();
         self.send(question(reply)).await;
         answer.await.expect("the control loop runs for as long as the process does")

@@ -34,4 +34,7 @@ mod timer;
 
 /// For the fuzzer.
 #[doc(hidden)]
+pub use bpf::dns::parse_answer;
+/// For the fuzzer.
+#[doc(hidden)]
 pub use proxy::rewrite_location;

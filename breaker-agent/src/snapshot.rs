@@ -67,11 +67,20 @@ pub struct Kernel {
     pub map_errors: u64,
     /// The rules that the kernel had no room for.
     pub unwritten: BTreeSet<(SocketAddr, Scope)>,
-    /// How often each address that has tripped was refused, and would have been.
-    pub refusals: HashMap<SocketAddr, (u64, u64)>,
+    /// For each address that has tripped, or has been steered from.
+    pub refusals: HashMap<SocketAddr, Tally>,
     /// An address that is not in `refusals` has not been refused since then.
     pub complete_since: Time,
     pub callers: Vec<(Caller, CallerRecord)>,
+}
+
+/// What was done to the connections to one address.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub refused: u64,
+    pub would_refuse: u64,
+    pub steered: u64,
+    pub freed: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -113,15 +122,29 @@ impl Snapshot {
         breaker_core::address_reports(&self.tables, at, self.moment.now)
     }
 
-    pub fn is_refusing(&self, AddressReport { address, scope, rule, .. }: &AddressReport) -> bool {
+    pub fn is_refusing(&self, report: &AddressReport) -> bool {
+        self.is_in_force(report) && report.rule.refuses(self.moment.now)
+    }
+
+    pub fn steered_to(&self, report: &AddressReport) -> Option<SocketAddr> {
+        report.rule.steer_to.filter(|_| self.is_in_force(report))
+    }
+
+    fn is_in_force(&self, AddressReport { address, scope, rule, .. }: &AddressReport) -> bool {
         self.kernel.as_ref().is_some_and(|kernel| !kernel.unwritten.contains(&(*address, *scope)))
             && rule.enabled
             && !self.tables.is_paused()
-            && rule.refuses(self.moment.now)
     }
 
-    /// How often the kernel has refused the address, and would have.
-    pub fn refusals(&self, at: SocketAddr) -> (u64, u64) {
-        self.kernel.as_ref().and_then(|kernel| kernel.refusals.get(&at)).copied().unwrap_or((0, 0))
+    pub fn tally(&self, at: SocketAddr) -> Tally {
+        self.kernel
+            .as_ref()
+            .and_then(|kernel| kernel.refusals.get(&at))
+            .copied()
+            .unwrap_or_default()
+    }
+
+    pub fn names_of(&self, at: SocketAddr) -> Vec<String> {
+        self.tables.names_of(at.ip()).map(String::from).collect()
     }
 }

@@ -33,6 +33,8 @@ impl Key {
         Self::from_wire6(bytemuck::cast(ip.octets()), address.port().to_be()).in_scope(scope)
     }
 
+    pub const NONE: Self = Self { scope: EVERYONE, ip: [0; 2], port: 0 };
+
     /// From an address and port in network byte order, as packets and `sockaddr` hold them.
     #[inline(always)]
     pub fn from_wire4(ip: u32, port: u16) -> Self {
@@ -57,6 +59,21 @@ impl Key {
             ip: [pair(ip[0], ip[1]), pair(ip[2], ip[3])],
             port: u16::from_be(port).into(),
         }
+    }
+
+    /// The inverse of [`Key::from_wire6`].
+    #[inline(always)]
+    pub fn to_wire(&self) -> ([u32; 4], u16) {
+        let half = |word: u64, shift: u32| u32::from_le((u64::from_le(word) >> shift) as u32);
+        let [high, low] = self.ip;
+        ([half(high, 0), half(high, 32), half(low, 0), half(low, 32)], self.port().to_be())
+    }
+
+    /// Like `==`, which would call `memcmp` and so could not be used in a hook.
+    #[inline(always)]
+    pub fn is(&self, other: &Self) -> bool {
+        let ip = (self.ip[0] ^ other.ip[0]) | (self.ip[1] ^ other.ip[1]);
+        ip | (self.scope ^ other.scope) | (self.port ^ other.port) == 0
     }
 
     #[inline(always)]

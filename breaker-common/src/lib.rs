@@ -5,9 +5,11 @@
 #![no_std]
 
 mod key;
+mod timeouts;
 
 use bytemuck::{Pod, Zeroable};
 pub use key::{EVERYONE, Key, NAMESPACE};
+pub use timeouts::Timeouts;
 
 /// Entries in the `RULES` and `COUNTERS` maps: addresses, and the circuits of pods and namespaces.
 pub const MAX_RULES: usize = 32_768;
@@ -17,6 +19,8 @@ pub const MAX_CALLERS: usize = 1_024;
 pub const MAX_PODS: usize = 4_096;
 /// Pairs of a scope and an address whose last success is remembered, on a node.
 pub const MAX_REACHED: usize = 16_384;
+/// Addresses of which it is remembered whether their clients speak TLS.
+pub const MAX_PROTOCOLS: usize = 1_024;
 
 /// Settings for all hooks. Only the agent writes them.
 #[repr(C)]
@@ -48,6 +52,31 @@ pub struct Vitals {
     pub lost_events: u64,
     /// Not 0 once a guarded process has dialled anything by TCP.
     pub saw_connect: u64,
+    /// DNS answers that did not fit into their ring buffer.
+    pub lost_dns_answers: u64,
+}
+
+/// What tells the agent whether the egress hook is worth its cost. Each CPU has its own.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Traffic {
+    /// The packets that the hook has seen.
+    pub packets: u64,
+    /// Until then, a stalled connection may need the hook to put a retransmission off.
+    pub hold_wanted_until: u64,
+}
+
+/// A UDP message from port 53 to a guarded socket.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct DnsAnswer {
+    pub length: u64,
+    pub message: [[u8; 512]; 3],
+}
+
+impl DnsAnswer {
+    /// Resolvers ask for at most 1,232 bytes, and turn to TCP for more.
+    pub const CAPACITY: usize = 1_536;
 }
 
 /// What to do about one [`Key`]. Only the agent writes it.
@@ -64,6 +93,10 @@ pub struct Rule {
     pub cut_after: u64,
     /// For how long a trial that never reports keeps the slot.
     pub trial_ttl: u64,
+    /// Not 0: while this has tripped, a connection that has stalled for so long is cut.
+    pub stall_timeout: u64,
+    /// Unless its port is 0, connects go there instead.
+    pub steer_to: Key,
     pub generation: u32,
     pub flags: u32,
 }
@@ -106,6 +139,10 @@ pub struct Counters {
     pub would_refuse_wrongly: u64,
     pub xdp_reset: u64,
     pub xdp_would_reset: u64,
+    /// Connects that were sent to another address.
+    pub steered: u64,
+    /// Waiting handshakes and stalled connections that were cut.
+    pub freed: u64,
 }
 
 /// One `connect()`, kept until its handshake ends.
@@ -186,6 +223,9 @@ impl Event {
     pub const VOID: u64 = 6;
     /// A process in a pod was refused this address for the first time.
     pub const REFUSED: u64 = 7;
+    /// An established connection has had nothing acknowledged since [`Attempt::started`].
+    pub const STALLED: u64 = 8;
+    pub const STALL_ENDED: u64 = 9;
 }
 
 /// A process that was refused an address.

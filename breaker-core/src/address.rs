@@ -11,7 +11,7 @@ use std::{
 
 use crate::{
     Cause, Circuit, Command, EndpointId, Fault, Handshake, Observation, Policy, Scope, Stamp,
-    Successes, Time, evidence::Evidence,
+    Successes, Time, evidence::Evidence, suspicion::Suspicion,
 };
 
 #[derive(Clone, Debug)]
@@ -27,6 +27,8 @@ pub(crate) struct Address {
     reached: Time,
     /// An endpoint that resolves to it is forced Closed.
     spared: bool,
+    /// Clients may be steered to it, and nobody has reached it since that became likely.
+    unverified: bool,
 }
 
 impl Address {
@@ -38,6 +40,7 @@ impl Address {
             pod_reached: Time::default(),
             reached: Time::default(),
             spared: false,
+            unverified: false,
         }
     }
 
@@ -81,6 +84,14 @@ impl Address {
         self.reached.max(self.pod_reached)
     }
 
+    pub fn is_unverified(&self) -> bool {
+        self.unverified
+    }
+
+    pub fn set_unverified(&mut self, unverified: bool) {
+        self.unverified = unverified;
+    }
+
     pub fn link(&mut self, endpoint: EndpointId) {
         self.endpoints.insert(endpoint);
     }
@@ -111,6 +122,7 @@ impl Address {
         self.spared = spared;
         for (_, evidence) in self.scopes_mut().filter(|_| spared) {
             evidence.forget_waiting();
+            evidence.forget_suspicion();
             evidence.change_circuit(|circuit| circuit.recover(Cause::ForcedClosed, now));
         }
     }
@@ -118,12 +130,20 @@ impl Address {
     pub fn on_command(&mut self, command: Command, now: Time) {
         for (scope, evidence) in self.scopes_mut() {
             let command = if scope == Scope::Shared { command } else { Command::Reset };
+            evidence.forget_suspicion();
             evidence.change_circuit(|circuit| circuit.on_command(command, now));
         }
     }
 
     pub fn on_deadline(&mut self, now: Time) {
-        self.shared.change_circuit(|circuit| circuit.on_deadline(now));
+        self.scopes_mut().for_each(|(_, evidence)| evidence.on_deadline(now));
+    }
+
+    /// `None` while an operator has overruled the address.
+    pub fn suspect(&mut self, scope: Scope, now: Time) -> Option<&mut Suspicion> {
+        let overruled = self.spared || self.circuit().forced().is_some();
+        let (_, evidence) = self.scopes_mut().find(|&(own, _)| own == scope && !overruled)?;
+        Some(evidence.suspect(now))
     }
 
     /// The evidence that a handshake adds to, each with the handshake's stamp for it. A pod speaks
@@ -178,10 +198,24 @@ impl Address {
         self.scopes_mut().for_each(|(_, evidence)| evidence.forget_waiting());
     }
 
-    /// The agent's success says nothing about the circuits of pods and namespaces.
+    /// The agent's success says nothing about the handshakes of pods and namespaces.
     pub fn on_agent_reached(&mut self, now: Time) {
-        self.reached = now;
+        (self.reached, self.unverified) = (now, false);
         self.shared.on_reached(Cause::AgentReached, now);
+        self.separate.values_mut().for_each(|evidence| evidence.on_reached_elsewhere(now));
+    }
+
+    pub fn on_recheck_failed(&mut self, dial: &Fault, now: Time) {
+        self.scopes_mut().for_each(|(_, evidence)| evidence.on_recheck_failed(dial, now));
+    }
+
+    pub fn on_unanswered(&mut self, accepted: bool, now: Time) {
+        self.scopes_mut().for_each(|(_, evidence)| evidence.on_unanswered(accepted, now));
+    }
+
+    /// A program that answers one caller is not frozen for any.
+    pub fn on_answered(&mut self, at: Time, now: Time) {
+        self.scopes_mut().for_each(|(_, evidence)| evidence.on_answered(at, now));
     }
 
     pub fn trip_shared(&mut self, cause: Cause, now: Time) {

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
@@ -39,6 +39,10 @@ impl Addresses {
 
     pub fn iter(&self) -> impl Iterator<Item = (SocketAddr, &Address)> {
         self.all.iter().map(|(&at, address)| (at, address))
+    }
+
+    pub fn at_ip(&self, ip: IpAddr) -> impl Iterator<Item = SocketAddr> {
+        self.all.range(SocketAddr::new(ip, 0)..=SocketAddr::new(ip, u16::MAX)).map(|(&at, _)| at)
     }
 
     pub fn unroutable(&self) -> &BTreeSet<SocketAddr> {

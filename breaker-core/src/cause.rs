@@ -34,6 +34,11 @@ pub enum Cause {
         probes: u32,
         last: Fault,
     },
+    /// Clients met this for so long, and so did the agent's own dials.
+    Confirmed {
+        lasted: Duration,
+        fault: Fault,
+    },
     /// Pods of this many workloads have each tripped the address.
     Quorum {
         workloads: usize,
@@ -47,6 +52,8 @@ pub enum Cause {
     /// The proxy, a probe or a recheck got through.
     AgentReached,
     PodReached,
+    /// A server that had been silent has said something.
+    Answered,
     /// The endpoint's name has left the addresses that were open.
     NameMoved,
     LivenessIgnored,
@@ -72,6 +79,7 @@ impl Cause {
             | Self::PauseRequested { by: last, .. }
             | Self::TrialFailed(last)
             | Self::ProbesFailed { last, .. }
+            | Self::Confirmed { fault: last, .. }
             | Self::Quorum { last, .. } => Some(last),
             Self::Address(_, cause) | Self::EndpointOpen(cause) => cause.fault(),
             _ => None,

@@ -388,6 +388,13 @@ impl Circuit {
         }
     }
 
+    /// Admits no trial before then.
+    pub(crate) fn postpone_trials(&mut self, until: Time) {
+        if let Phase::Tripped(trip) = &mut self.phase {
+            trip.until = trip.until.max(until);
+        }
+    }
+
     /// Closes a tripped circuit on evidence from elsewhere.
     pub(crate) fn recover(&mut self, cause: Cause, now: Time) {
         if matches!(self.phase, Phase::Tripped(_)) {

@@ -1,10 +1,14 @@
 //! What the model can be told. All of it is plain data.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use crate::{
-    Ending, EndpointId, Handshake, NeverRefuse, Observation, Pod, PodId, Policy, Probe, Stamp,
-    Successes, Time, UpstreamId,
+    Answer, Ending, EndpointId, Handshake, NeverRefuse, Observation, Pod, PodId, Policy, Probe,
+    Scope, Stamp, Successes, Time, UpstreamId,
 };
 
 #[derive(Clone, Debug)]
@@ -37,8 +41,29 @@ pub enum Event {
         took: Duration,
         successes: Successes,
     },
+    /// The agent has asked a silent address itself.
+    Asked {
+        address: SocketAddr,
+        answer: Answer,
+    },
     /// The proxy or a probe got through to an address.
     Reached(SocketAddr),
+
+    /// An established connection has had nothing acknowledged. That holds until `lapses`.
+    Stalled {
+        connection: Connection,
+        lapses: Time,
+    },
+    StallEnded(Connection),
+    /// All that a connection has sent was acknowledged, and nothing has come back.
+    Silent {
+        connection: Connection,
+        tls: bool,
+    },
+    /// A connection to this address got data at this time.
+    Answered(SocketAddr, Time),
+    /// A guarded program has looked this name up, and got these addresses.
+    Named(String, Vec<IpAddr>),
 
     /// A proxied request has claimed an endpoint's trial slot.
     TrialBegan(EndpointId, Stamp),
@@ -62,6 +87,15 @@ pub enum Event {
     Paused(bool),
 }
 
+/// An established connection that waits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Connection {
+    pub id: u64,
+    pub address: SocketAddr,
+    pub scope: Scope,
+    pub since: Time,
+}
+
 /// What there is to guard.
 #[derive(Clone, Debug, Default)]
 pub struct Layout {
@@ -74,6 +108,8 @@ pub struct Layout {
     pub quorum: Option<usize>,
     /// Some clients are only forwarded, so their handshakes are never seen.
     pub gateway: bool,
+    /// A connect to an address that is down may go to another address of the same name.
+    pub steer_within_names: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -82,6 +118,8 @@ pub struct UpstreamSpec {
     pub min_pool_size: usize,
     /// The most endpoints of the default pool whose own circuits may have tripped at a time.
     pub max_open: Option<usize>,
+    /// A connect to an endpoint that is down may go to another.
+    pub steer: bool,
     pub endpoints: Vec<EndpointSpec>,
 }
 

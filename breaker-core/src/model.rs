@@ -7,10 +7,21 @@
 use std::{collections::BTreeSet, mem::take, net::SocketAddr, sync::Arc, time::Duration};
 
 use crate::{
-    BreakOn, Circuit, Command, Ending, EndpointId, Event, Handshake, Layout, Liveness, Observation,
-    Outcome, Plan, Policy, Scope, State, Successes, Tables, Target, Time, address::Address, plan,
-    planner::Planner, tables::Settings, timers::Timers,
+    Answer, BreakOn, Circuit, Command, Connection, Ending, EndpointId, Event, Fault, Handshake,
+    Layout, Liveness, Observation, Outcome, Plan, Policy, Scope, State, Successes, Tables, Target,
+    Time,
+    address::Address,
+    planner::Planner,
+    rechecks,
+    steering::{self, Steering},
+    suspicion::Suspicion,
+    tables::Settings,
+    timers::Timers,
+    watch,
 };
+
+/// A request to a silent server is given a few seconds even where `connect_timeout` is tiny.
+const SILENCE_GRACE: Duration = Duration::from_secs(5);
 
 /// Successes wake nobody. They are counted where they happen, and read when they matter.
 pub trait SuccessCounts {
@@ -30,15 +41,16 @@ pub struct Model {
     waits: Timers<SocketAddr, Time>,
     /// The circuits with the `rate` rule, which needs to know when its successes happened.
     sampled: BTreeSet<Target>,
+    steering: Steering,
     seeds: fastrand::Rng,
 }
 
 impl Model {
     /// `seed` feeds the jitter.
     pub fn new(seed: u64) -> Self {
-        let (tables, planner, touched, timers, waits, sampled) = Default::default();
+        let (tables, planner, touched, timers, waits, sampled, steering) = Default::default();
         let seeds = fastrand::Rng::with_seed(seed);
-        Self { tables, planner, touched, timers, waits, sampled, seeds }
+        Self { tables, planner, touched, timers, waits, sampled, steering, seeds }
     }
 
     pub fn tables(&self) -> &Tables {
@@ -114,8 +126,11 @@ impl Model {
                 }
             }
             Event::HandshakePending(handshake) => {
-                if let Some(address) = self.track(&handshake, true, now) {
+                if let Some(address) = self.track(handshake.address, handshake.scope, true, now) {
                     address.on_pending(&handshake, now);
+                }
+                if handshake.shared.trial.or(handshake.own.trial).is_none() {
+                    self.on_lost(&handshake, Fault::CONNECT_TIMEOUT, now);
                 }
             }
             Event::HandshakeEnded { handshake, ending, at, successes } => {
@@ -128,6 +143,31 @@ impl Model {
             }
             Event::Rechecked { address, ending, took, successes } => {
                 self.on_rechecked(address, ending, took, successes, now);
+            }
+            Event::Asked { address, answer } => self.on_asked(address, answer, now),
+            Event::Stalled { connection, lapses } => {
+                let Connection { id, address, scope, since } = connection;
+                if watch(&self.tables, address, scope, now).is_some_and(|it| it.stalls) {
+                    self.suspect(address, scope, now, |it| it.on_stalled(id, since, lapses));
+                }
+            }
+            Event::StallEnded(Connection { id, address, scope, .. }) => {
+                let suspicion = self.address(address).and_then(|it| it.suspect(scope, now));
+                suspicion.into_iter().for_each(|it| it.on_stall_ended(id));
+            }
+            Event::Silent { connection: Connection { address, scope, since, .. }, tls } => {
+                let watch = watch(&self.tables, address, scope, now);
+                if let Some(it) = watch.filter(|it| it.any_silence || (tls && it.tls_silence)) {
+                    // By then the agent's own request has ended.
+                    let lapses = now + it.cut_after * 2 + SILENCE_GRACE;
+                    self.suspect(address, scope, now, |it| it.on_silent(tls, since, lapses, now));
+                }
+            }
+            Event::Answered(at, when) => _ = self.address(at).map(|it| it.on_answered(when, now)),
+            Event::Named(name, addresses) => {
+                for &ip in self.tables.names.learn(&name, &addresses, now).iter() {
+                    self.touched.extend(self.tables.circuits_at(ip));
+                }
             }
             Event::Reached(at) => _ = self.address(at).map(|it| it.on_agent_reached(now)),
             Event::TrialBegan(id, stamp) => {
@@ -198,12 +238,22 @@ impl Model {
     }
 
     fn configure(&mut self, layout: Layout, now: Time) {
-        let Layout { upstreams, defaults, discover, never_refuse, quorum, gateway } = layout;
+        let Layout {
+            upstreams,
+            defaults,
+            discover,
+            never_refuse,
+            quorum,
+            gateway,
+            steer_within_names,
+        } = layout;
         // A reset must not count: a loop that waits for a port to open would lock itself out.
-        let break_on = BreakOn { timeout: true, ..BreakOn::default() };
+        let break_on =
+            BreakOn { timeout: true, silence: defaults.break_on.silence, ..BreakOn::default() };
         let discovery = Arc::new(Policy { break_on, ..defaults });
         let paused = self.tables.is_paused();
-        self.tables.settings = Settings { discovery, discover, never_refuse, gateway, paused };
+        self.tables.settings =
+            Settings { discovery, discover, never_refuse, gateway, steer_within_names, paused };
         self.tables.quorum.set_size(quorum);
 
         let links = |tables: &Tables| -> Vec<_> {
@@ -252,6 +302,8 @@ impl Model {
             affected.extend(addresses);
             self.planner.touch_endpoint(id);
         }
+        // Whoever is steered from may have lost its target, or gained one.
+        self.touched.extend(self.steering.addresses());
         for at in affected {
             if self.tables.endpoints_at(at).next().is_none() {
                 self.tables.addresses.remove(at);
@@ -278,19 +330,45 @@ impl Model {
         self.touched.extend(addresses.discover(at, &settings.discovery, self.seeds.u64(..), now));
     }
 
-    /// The handshake's address. If the handshake is `suspect`, circuits are made for it as needed.
-    fn track(&mut self, handshake: &Handshake, suspect: bool, now: Time) -> Option<&mut Address> {
-        let at = handshake.address;
-        if matches!(handshake.scope, Scope::Pod(pod) if !self.tables.quorum.has(pod)) {
+    /// The address that a caller has met. If it is `suspect`, circuits are made for it as needed.
+    fn track(
+        &mut self,
+        at: SocketAddr,
+        scope: Scope,
+        suspect: bool,
+        now: Time,
+    ) -> Option<&mut Address> {
+        if matches!(scope, Scope::Pod(pod) if !self.tables.quorum.has(pod)) {
             return None;
         }
         if suspect {
-            if self.tables.settings.discovers(at) {
+            if self.tables.discovers(at) {
                 self.discover(at, now);
             }
-            self.tables.addresses.add_scope(at, handshake.scope, self.seeds.u64(..), now);
+            self.tables.addresses.add_scope(at, scope, self.seeds.u64(..), now);
         }
         self.address(at)
+    }
+
+    fn suspect(
+        &mut self,
+        at: SocketAddr,
+        scope: Scope,
+        now: Time,
+        note: impl FnOnce(&mut Suspicion),
+    ) {
+        self.track(at, scope, true, now).and_then(|it| it.suspect(scope, now)).map(note);
+    }
+
+    /// One handshake in trouble is enough to steer the next, if there is somewhere to steer it.
+    fn on_lost(&mut self, handshake: &Handshake, fault: Fault, now: Time) {
+        let Handshake { address: at, scope, started, .. } = *handshake;
+        let counts = |it: &Address| it.policy().break_on.counts(&fault);
+        if self.tables.addresses.get(at).is_some_and(counts)
+            && !steering::alternatives(&self.tables, at, now).is_empty()
+        {
+            self.suspect(at, scope, now, |it| it.on_lost(started, fault));
+        }
     }
 
     fn on_ended(
@@ -305,17 +383,20 @@ impl Model {
         let policy = address.map_or(&self.tables.settings.discovery, Address::policy);
         let observation = ending.observe(took, policy.slow_after());
         let failed = policy.break_on.judge(&observation) == Outcome::Failure;
-        let Some(address) = self.track(handshake, failed, now) else { return };
+        let Some(address) = self.track(handshake.address, handshake.scope, failed, now) else {
+            return;
+        };
         address.on_successes(handshake.scope, successes, now);
         let counted = address.on_ended(handshake, &observation, now);
-        if let Observation::Fault(fault) = observation
-            && !(counted && fault.is_timeout())
-        {
+        let Observation::Fault(fault) = observation else { return };
+        let lost = if fault.is_timeout() { Fault::CONNECT_TIMEOUT } else { fault.clone() };
+        self.on_lost(handshake, lost, now);
+        if !(counted && fault.is_timeout()) {
             self.planner.note_failure(handshake.address, fault);
         }
     }
 
-    /// A failed recheck adds no failure of its own. It only confirms what the pods have found.
+    /// A failed recheck adds no failure of its own. It only confirms what clients have found.
     fn on_rechecked(
         &mut self,
         at: SocketAddr,
@@ -328,14 +409,43 @@ impl Model {
         self.touched.insert(at);
         address.on_successes(Scope::Shared, successes, now);
         let policy = address.policy();
-        match policy.break_on.judge(&ending.observe(took, policy.slow_after())) {
-            Outcome::Success | Outcome::Alive => address.on_agent_reached(now),
-            Outcome::Failure => {
+        let observation = ending.observe(took, policy.slow_after());
+        let outcome = policy.break_on.judge(&observation);
+        let is_stalled = address.scopes().any(|(_, it)| it.suspicion().stalled_since().is_some());
+        match (outcome, &observation) {
+            // A quick ICMP error keeps no new client waiting, but it does not end a connection.
+            (_, Observation::Fault(fault))
+                if outcome == Outcome::Failure || (is_stalled && ending == Ending::IcmpError) =>
+            {
+                address.on_recheck_failed(fault, now);
                 if let Some(cause) = self.tables.quorum.verdict(address) {
                     address.trip_shared(cause, now);
                 }
             }
-            Outcome::Void => {}
+            (Outcome::Success, _) => address.on_agent_reached(now),
+            // An address that turns the agent away is no place to steer a client to.
+            (Outcome::Alive, _) => {
+                let unverified = address.is_unverified();
+                address.on_agent_reached(now);
+                address.set_unverified(unverified);
+            }
+            _ => {}
+        }
+    }
+
+    fn on_asked(&mut self, at: SocketAddr, answer: Answer, now: Time) {
+        let Some(address) = self.tables.addresses.get_mut(at) else { return };
+        self.touched.insert(at);
+        match answer {
+            Answer::Came => address.on_answered(now, now),
+            Answer::Missing | Answer::NoConnection => {
+                address.on_unanswered(answer == Answer::Missing, now);
+                if let Some(cause) = self.tables.quorum.verdict(address) {
+                    address.trip_shared(cause, now);
+                    address.on_unanswered(answer == Answer::Missing, now);
+                }
+            }
+            Answer::Void => {}
         }
     }
 
@@ -364,9 +474,13 @@ impl Model {
     }
 
     fn settle(&mut self, now: Time) {
-        for at in take(&mut self.touched) {
+        for at in self.touched.clone() {
             self.apply_links(at, now);
-            let expiry = self.tables.addresses.expire(at, self.tables.settings.discovers(at), now);
+            self.follow_steering(at, now);
+        }
+        for at in take(&mut self.touched) {
+            let expiry = self.tables.addresses.expire(at, self.tables.discovers(at), now);
+            self.steering.forget_if_gone(&self.tables, at);
             self.schedule(at, expiry, now);
             self.planner.compare_address(&self.tables, at, now);
         }
@@ -387,11 +501,24 @@ impl Model {
         }
     }
 
+    fn follow_steering(&mut self, at: SocketAddr, now: Time) {
+        let Some((others, has_fallen)) = self.steering.compare(&self.tables, at, now) else {
+            return;
+        };
+        for &other in others.iter().filter(|_| has_fallen) {
+            if self.tables.discovers(other) {
+                self.discover(other, now);
+            }
+        }
+        self.steering.verify(&mut self.tables, at, &others, has_fallen, now);
+        self.touched.extend(others);
+    }
+
     fn schedule(&mut self, at: SocketAddr, expiry: Option<Time>, now: Time) {
         let (target, address) = (Target::Address(at), self.tables.addresses.get(at));
         let scopes = || address.into_iter().flat_map(Address::scopes).map(|(_, it)| it);
-        let recheck = address.and_then(|address| plan::recheck_from(&self.tables, address));
-        let deadlines = scopes().filter_map(|evidence| evidence.circuit().deadline(now));
+        let recheck = rechecks::wanted(&self.tables, at, now).map(|(from, _)| from);
+        let deadlines = scopes().filter_map(|evidence| evidence.deadline(now));
         let recheck = recheck.filter(|&from| from > now);
         self.timers.set(target, deadlines.chain(expiry).chain(recheck).min());
         self.waits.set(at, scopes().filter_map(|evidence| evidence.due()).min());

@@ -13,12 +13,31 @@ pub struct Range {
     pub port: Option<u16>,
 }
 
+/// A host name in lower case, or `*.` and a domain for all names below that, on one port or on all.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NamePattern {
+    pub name: String,
+    pub port: Option<u16>,
+}
+
+impl NamePattern {
+    pub fn matches(&self, name: &str, port: u16) -> bool {
+        let below = |domain| name.ends_with(domain);
+        self.port.is_none_or(|own| own == port)
+            && self.name.strip_prefix('*').map_or(self.name == name, below)
+    }
+}
+
 /// Addresses whose refusal would hurt more than any stall: DNS, link-local services such as cloud
-/// metadata, and the listed ranges.
+/// metadata, and those that are listed here.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct NeverRefuse(pub Vec<Range>);
+pub struct NeverRefuse {
+    pub ranges: Vec<Range>,
+    pub names: Vec<NamePattern>,
+}
 
 impl NeverRefuse {
+    /// Whatever names it has.
     pub fn covers(&self, address: SocketAddr) -> bool {
         let link_local = match address.ip() {
             IpAddr::V4(ip) => ip.is_link_local(),
@@ -26,7 +45,7 @@ impl NeverRefuse {
         };
         link_local
             || address.port() == DNS_PORT
-            || self.0.iter().any(|range| {
+            || self.ranges.iter().any(|range| {
                 range.network.contains(&address.ip())
                     && range.port.is_none_or(|port| port == address.port())
             })

@@ -25,6 +25,12 @@ pub enum Fault {
         ending: Ending,
         slow: bool,
     },
+    /// What was sent on an established connection was not acknowledged.
+    Stalled,
+    /// The connection was accepted, and what was sent on it got no answer.
+    Silence {
+        tls: bool,
+    },
     /// The answer was good, but came later than `slow_call`.
     Slow,
     Status {
@@ -75,6 +81,7 @@ pub enum Outcome {
 pub struct BreakOn {
     pub network_error: bool,
     pub timeout: bool,
+    pub silence: bool,
     pub http_4xx: bool,
     pub http_429: bool,
     pub http_5xx: bool,
@@ -117,6 +124,7 @@ impl BreakOn {
         Self {
             network_error: self.network_error && other.network_error,
             timeout: (self.timeout || self.network_error) && (other.timeout || other.network_error),
+            silence: self.silence && other.silence,
             http_4xx: self.http_4xx && other.http_4xx,
             http_429: self.http_429 && other.http_429,
             http_5xx: self.http_5xx && other.http_5xx,
@@ -129,13 +137,17 @@ impl Fault {
 
     /// Whether it is a network error that kept the caller waiting.
     pub fn is_timeout(&self) -> bool {
-        matches!(self, Self::Timeout(_) | Self::Slow | Self::Handshake { slow: true, .. })
+        matches!(
+            self,
+            Self::Timeout(_) | Self::Slow | Self::Stalled | Self::Handshake { slow: true, .. }
+        )
     }
 
     /// The HTTP status that it is, or stands for. `None` for a network error.
     pub fn status(&self) -> Option<u16> {
         match *self {
             Self::Network(_) | Self::Timeout(_) | Self::Handshake { .. } | Self::Slow => None,
+            Self::Stalled | Self::Silence { .. } => None,
             Self::Status { code, .. } => Some(code),
             // UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE and DATA_LOSS are the server's.
             Self::Grpc(2 | 4 | 13 | 14 | 15) => Some(500),

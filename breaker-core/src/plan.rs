@@ -1,5 +1,5 @@
 //! What should hold, as pure functions of the tables and the time: each address's rule for the
-//! kernel, each endpoint's health for its pool, and which addresses the agent should dial.
+//! kernel, and each endpoint's health for its pool.
 //!
 //! Endpoints and addresses each read only the other's own circuits, never what was derived from
 //! them, so nothing here has to be repeated until it settles.
@@ -8,13 +8,8 @@ use std::{cmp::Reverse, net::SocketAddr, time::Duration};
 
 use crate::{
     Cause, Circuit, EndpointId, Pass, Refuse, Report, Scope, State, Tables, Time, TrialSlot,
-    address::Address, circuit::SLOT_GRACE, is_public, rotation::Health,
+    address::Address, circuit::SLOT_GRACE, is_public, rotation::Health, steering,
 };
-
-/// Rechecks begin this long before a waiting handshake could be cut. With the default settings the
-/// agent then dials at 8.5 s and 9.5 s, and sees the end of an outage that the client, whose next
-/// SYN is not due yet, would outlast.
-const RECHECK_LEAD: Duration = Duration::from_millis(1_500);
 
 /// What the kernel is to do about one address, in one scope.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,6 +25,10 @@ pub struct Rule {
     pub trial_ttl: Duration,
     /// A waiting handshake is not cut before it has itself waited this long.
     pub cut_after: Duration,
+    /// While it has tripped, an established connection that has stalled so long is cut.
+    pub stall_timeout: Option<Duration>,
+    /// Connects go there instead.
+    pub steer_to: Option<SocketAddr>,
     pub enabled: bool,
     /// It is watched, but never refused.
     pub exempt: bool,
@@ -39,7 +38,8 @@ pub struct Rule {
 
 impl Rule {
     pub fn refuses(&self, now: Time) -> bool {
-        !self.exempt && self.open_until.max(self.held_until).is_some_and(|until| now < until)
+        let is_open = self.open_until.max(self.held_until).is_some_and(|until| now < until);
+        is_open && !self.exempt && self.steer_to.is_none()
     }
 }
 
@@ -62,7 +62,7 @@ pub fn address_reports(
 ) -> impl Iterator<Item = AddressReport<'_>> {
     tables.addresses.get(at).into_iter().flat_map(move |address| {
         let policy = address.policy();
-        let exempt = policy.refuse == Refuse::Never || tables.settings.never_refuse.covers(at);
+        let exempt = policy.refuse == Refuse::Never || tables.never_refuses(at);
         let admits_new_listeners = policy.recheck || address.endpoints().is_empty();
         address.scopes().map(move |(scope, evidence)| {
             let circuit = evidence.circuit();
@@ -77,6 +77,9 @@ pub fn address_reports(
                     .then(|| circuit.opened_at().unwrap_or(Time::NEVER)),
                 trial_ttl: policy.connect_timeout + SLOT_GRACE,
                 cut_after: policy.cut_after(),
+                stall_timeout: policy.stall_timeout,
+                steer_to: steering::target(tables, at, scope, hold.is_some(), now)
+                    .filter(|_| !exempt),
                 enabled: policy.enabled,
                 exempt,
                 forced: forced || hold.as_ref().is_some_and(|hold| hold.forced),
@@ -127,18 +130,6 @@ fn hold<'a>(tables: &'a Tables, at: SocketAddr, address: &Address, now: Time) ->
         hold.forced &= endpoint.forced().is_some();
     }
     Some(hold)
-}
-
-/// From when the agent should dial the address itself, if at all.
-pub(crate) fn recheck_from(tables: &Tables, address: &Address) -> Option<Time> {
-    let policy = address.policy();
-    if !policy.recheck {
-        return None;
-    }
-    if address.circuit().opened_at().is_some() || tables.quorum.verdict(address).is_some() {
-        return Some(Time::default());
-    }
-    Some(address.shared().waiting_since()? + policy.cut_after().saturating_sub(RECHECK_LEAD))
 }
 
 /// The worse of two: the endpoint's own circuit, and that of its healthiest address.

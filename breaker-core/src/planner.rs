@@ -8,12 +8,11 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     mem::take,
     net::SocketAddr,
-    time::Duration,
 };
 
 use crate::{
-    Cause, Circuit, EndpointId, Fault, Report, Rotation, Rule, Scope, State, Tables, Time,
-    UpstreamId, plan, rotation::Health,
+    Cause, Circuit, EndpointId, Fault, Recheck, Report, Rotation, Rule, Scope, State, Tables, Time,
+    UpstreamId, plan, rechecks, rotation::Health,
 };
 
 /// What has to change outside the model. Within a list, later entries replace earlier ones.
@@ -21,11 +20,13 @@ use crate::{
 pub struct Plan {
     /// `None` removes the rule.
     pub rules: Vec<(SocketAddr, Scope, Option<Rule>)>,
-    /// Addresses to start dialling, with their `connect_timeout`. `None` stops that.
-    pub rechecks: Vec<(SocketAddr, Option<Duration>)>,
+    /// Addresses to start dialling. `None` stops that.
+    pub rechecks: Vec<(SocketAddr, Option<Recheck>)>,
     pub endpoints: Vec<(EndpointId, EndpointPlan)>,
     pub rotations: Vec<(UpstreamId, Rotation)>,
     pub transitions: Vec<Transition>,
+    /// Addresses whose clients now go to another, or with `None` no longer do.
+    pub steering: Vec<(SocketAddr, Scope, Option<SocketAddr>)>,
     /// For the metrics: handshakes that failed, or kept waiting.
     pub failed_handshakes: Vec<(SocketAddr, Fault)>,
 }
@@ -55,7 +56,7 @@ pub enum Subject {
 pub(crate) struct Planner {
     plan: Plan,
     rules: BTreeMap<(SocketAddr, Scope), (Rule, State)>,
-    rechecks: HashMap<SocketAddr, Duration>,
+    rechecks: HashMap<SocketAddr, Recheck>,
     endpoints: HashMap<EndpointId, (EndpointPlan, Health)>,
     /// These are to be compared by [`Planner::finish`].
     stale_endpoints: BTreeSet<EndpointId>,
@@ -88,6 +89,9 @@ impl Planner {
             if before.map(|(rule, _)| rule) != Some(rule) {
                 self.plan.rules.push((at, scope, Some(rule)));
             }
+            if before.and_then(|(rule, _)| rule.steer_to) != rule.steer_to {
+                self.plan.steering.push((at, scope, rule.steer_to));
+            }
             let from = before.map_or(State::Closed, |(_, state)| state);
             if from != state {
                 let (subject, to) = (Subject::Address(at, scope), current.circuit.report(now));
@@ -104,12 +108,9 @@ impl Planner {
             self.plan.rules.push((at, scope, None));
         }
 
-        let wanted = tables.addresses.get(at).and_then(|address| {
-            let from = plan::recheck_from(tables, address)?;
-            (from <= now).then_some(address.policy().connect_timeout)
-        });
+        let wanted = rechecks::wanted(tables, at, now).filter(|it| it.0 <= now).map(|it| it.1);
         let before = match wanted {
-            Some(timeout) => self.rechecks.insert(at, timeout),
+            Some(recheck) => self.rechecks.insert(at, recheck),
             None => self.rechecks.remove(&at),
         };
         if before != wanted {

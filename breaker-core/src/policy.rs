@@ -22,6 +22,8 @@ pub struct Policy {
     pub refuse: Refuse,
     /// The agent dials an address that handshakes hold open, and closes it on getting through.
     pub recheck: bool,
+    /// An established connection that has stalled so long, to an address that has tripped, is cut.
+    pub stall_timeout: Option<Duration>,
     pub leaky: Leaky,
     pub rate: Rate,
 }
@@ -80,6 +82,7 @@ impl Default for Policy {
             max_retry_after: None,
             refuse: Refuse::Auto,
             recheck: false,
+            stall_timeout: None,
             leaky: Leaky { rate: 1.0, capacity: 60.0, threshold: 10.0 },
             rate: Rate { failure_percent: 50.0, window: Duration::from_secs(10), min_calls: 20 },
         }
@@ -103,6 +106,7 @@ impl Policy {
             max_retry_after: self.max_retry_after,
             refuse: self.refuse.max(other.refuse),
             recheck: self.recheck || other.recheck,
+            stall_timeout: self.stall_timeout.zip(other.stall_timeout).map(|(a, b)| a.max(b)),
             leaky: Leaky {
                 rate: self.leaky.rate.max(other.leaky.rate),
                 capacity: self.leaky.capacity.max(other.leaky.capacity),
@@ -126,5 +130,11 @@ impl Policy {
     /// the circuit all by itself.
     pub fn cut_after(&self) -> Duration {
         self.connect_timeout.saturating_mul(self.failure_threshold)
+    }
+
+    /// How long a stall must have lasted to trip the circuit. The kernel's retransmissions double
+    /// their gaps, so the last one before `stall_timeout` can come as early as half of that.
+    pub fn stall_trips_after(&self) -> Duration {
+        self.stall_timeout.map_or(self.cut_after(), |limit| self.cut_after().min(limit / 2))
     }
 }

@@ -15,6 +15,7 @@ pub(crate) struct Upstream {
     pub endpoints: Vec<EndpointId>,
     pub min_pool_size: usize,
     max_open: Option<usize>,
+    pub steer: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -31,9 +32,10 @@ impl Services {
     pub fn configure(&mut self, specs: Vec<UpstreamSpec>, seeds: &mut fastrand::Rng, now: Time) {
         let mut before = std::mem::take(self).endpoints;
         self.endpoints.reserve(specs.iter().map(|spec| spec.endpoints.len()).sum());
-        for UpstreamSpec { id: upstream, min_pool_size, max_open, endpoints } in specs {
+        for UpstreamSpec { id: upstream, min_pool_size, max_open, steer, endpoints } in specs {
             let ids = endpoints.iter().map(|spec| spec.id).collect();
-            self.upstreams.insert(upstream, Upstream { endpoints: ids, min_pool_size, max_open });
+            self.upstreams
+                .insert(upstream, Upstream { endpoints: ids, min_pool_size, max_open, steer });
             for spec in endpoints {
                 let mut circuit = before.remove(&spec.id).map_or_else(
                     || Circuit::new(spec.policy.clone(), seeds.u64(..), now),

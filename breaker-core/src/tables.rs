@@ -1,9 +1,12 @@
 //! All that the model knows, and the questions that readers may ask of it.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use crate::{
-    Circuit, Command, EndpointId, NeverRefuse, Policy, Target, addresses::Addresses,
+    Circuit, Command, EndpointId, NeverRefuse, Policy, Target, addresses::Addresses, names::Names,
     quorum::Quorum, services::Services,
 };
 
@@ -13,6 +16,7 @@ pub struct Tables {
     pub(crate) services: Services,
     pub(crate) addresses: Addresses,
     pub(crate) quorum: Quorum,
+    pub(crate) names: Names,
     pub(crate) settings: Settings,
 }
 
@@ -23,13 +27,8 @@ pub(crate) struct Settings {
     pub discover: bool,
     pub never_refuse: NeverRefuse,
     pub gateway: bool,
+    pub steer_within_names: bool,
     pub paused: bool,
-}
-
-impl Settings {
-    pub fn discovers(&self, at: SocketAddr) -> bool {
-        self.discover && !self.never_refuse.covers(at)
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +40,30 @@ pub enum CommandError {
 impl Tables {
     pub fn is_paused(&self) -> bool {
         self.settings.paused
+    }
+
+    /// The names that guarded programs have looked up to get this address, the latest first.
+    pub fn names_of(&self, ip: IpAddr) -> impl Iterator<Item = &str> {
+        self.names.of(ip)
+    }
+
+    pub fn addresses_named(&self, name: &str) -> impl Iterator<Item = IpAddr> {
+        self.names.addresses(name)
+    }
+
+    /// The addresses that have a circuit, on any port of `ip`.
+    pub fn circuits_at(&self, ip: IpAddr) -> impl Iterator<Item = SocketAddr> {
+        self.addresses.at_ip(ip)
+    }
+
+    pub(crate) fn never_refuses(&self, at: SocketAddr) -> bool {
+        let never = &self.settings.never_refuse;
+        let is_named = |name| never.names.iter().any(|pattern| pattern.matches(name, at.port()));
+        never.covers(at) || self.names_of(at.ip()).any(is_named)
+    }
+
+    pub(crate) fn discovers(&self, at: SocketAddr) -> bool {
+        self.settings.discover && !self.never_refuses(at)
     }
 
     /// The endpoint's own circuit. [`crate::endpoint_report`] takes its addresses in too.
@@ -73,9 +96,7 @@ impl Tables {
         let exists = match (target, command) {
             (Target::Endpoint(id), _) => self.services.endpoint(id).is_some(),
             (Target::Address(at), Command::Reset) => self.addresses.get(at).is_some(),
-            (Target::Address(at), Command::ForceOpen(_))
-                if self.settings.never_refuse.covers(at) =>
-            {
+            (Target::Address(at), Command::ForceOpen(_)) if self.never_refuses(at) => {
                 return Err(CommandError::NeverRefused);
             }
             (Target::Address(_), _) => true,

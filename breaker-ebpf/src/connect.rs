@@ -1,4 +1,4 @@
-//! The connect hooks: refuse, admit the one trial, or let by and watch.
+//! The connect hooks: steer, refuse, admit the one trial, or let by and watch.
 
 use core::ptr;
 
@@ -14,6 +14,8 @@ use breaker_common::{Attempt, Control, EVERYONE, Event, Key, NAMESPACE, Rule};
 
 use crate::{
     attempts::{self, Socket},
+    connections,
+    destination::Family,
     listeners,
     maps::{self, Form},
     verdict::{CLOSED, Decider, Rules, is_enforced},
@@ -30,39 +32,22 @@ struct Refuse;
 
 #[cgroup_sock_addr(connect4)]
 pub fn connect4(ctx: SockAddrContext) -> i32 {
-    answer(decide(&ctx, requested4(&ctx), Form::Full))
+    answer(decide(&ctx, Family::V4, Form::Full))
 }
 
 #[cgroup_sock_addr(connect6)]
 pub fn connect6(ctx: SockAddrContext) -> i32 {
-    answer(decide(&ctx, requested6(&ctx), Form::Full))
+    answer(decide(&ctx, Family::V6, Form::Full))
 }
 
 #[cgroup_sock_addr(connect4)]
 pub fn connect4_plain(ctx: SockAddrContext) -> i32 {
-    answer(decide(&ctx, requested4(&ctx), Form::Plain))
+    answer(decide(&ctx, Family::V4, Form::Plain))
 }
 
 #[cgroup_sock_addr(connect6)]
 pub fn connect6_plain(ctx: SockAddrContext) -> i32 {
-    answer(decide(&ctx, requested6(&ctx), Form::Plain))
-}
-
-#[inline(always)]
-fn requested4(ctx: &SockAddrContext) -> Key {
-    // SAFETY: the kernel's context is valid for this run.
-    let request = unsafe { &*ctx.sock_addr };
-    Key::from_wire4(request.user_ip4, request.user_port as u16)
-}
-
-#[inline(always)]
-fn requested6(ctx: &SockAddrContext) -> Key {
-    // SAFETY: the kernel's context is valid for this run.
-    let request = unsafe { &*ctx.sock_addr };
-    // A copy of the whole array gets "dereference of modified ctx ptr" from the verifier.
-    // SAFETY: a reference is valid and aligned.
-    let word = |index: usize| unsafe { ptr::read_volatile(&request.user_ip6[index]) };
-    Key::from_wire6([word(0), word(1), word(2), word(3)], request.user_port as u16)
+    answer(decide(&ctx, Family::V6, Form::Plain))
 }
 
 #[inline(always)]
@@ -73,7 +58,7 @@ fn answer(refusal: Option<Refuse>) -> i32 {
 }
 
 #[inline(always)]
-fn decide(ctx: &SockAddrContext, everyone: Key, form: Form) -> Option<Refuse> {
+fn decide(ctx: &SockAddrContext, family: Family, form: Form) -> Option<Refuse> {
     // SAFETY: the kernel's context is valid for this run, and `sk` is its union's only member.
     let (protocol, socket) =
         unsafe { ((*ctx.sock_addr).protocol, (*ctx.sock_addr).__bindgen_anon_1.sk) };
@@ -85,7 +70,8 @@ fn decide(ctx: &SockAddrContext, everyone: Key, form: Form) -> Option<Refuse> {
     if vitals.saw_connect == 0 {
         vitals.saw_connect = 1;
     }
-    let (shared, known) = match maps::rule(&everyone) {
+    let mut everyone = family.read(ctx);
+    let (mut shared, mut known) = match maps::rule(&everyone) {
         Some(rule) => (rule, true),
         None if control.discover != 0 => (&CLOSED, false),
         None => return None,
@@ -100,11 +86,25 @@ fn decide(ctx: &SockAddrContext, everyone: Key, form: Form) -> Option<Refuse> {
         return None;
     }
 
-    let key = everyone.in_scope(caller_scope(control, netns)?);
-    let mut attempt = Attempt { key, started: now, flags: Attempt::LIVE, ..Attempt::default() };
+    let mut key = everyone.in_scope(caller_scope(control, netns)?);
     // An IPv6 socket that is bound has a placeholder in `src_ip4`, so this covers both families.
     // SAFETY: the verifier checks that `socket` is one.
     let bound = unsafe { (*socket).src_ip4 | (*socket).bound_dev_if | (*socket).mark } != 0;
+    if known
+        && !bound
+        && let Some(rule) = Rules::of(&key, shared).steering(&key, control, now)
+        && (netns == control.netns || !rule.steer_to.is_loopback())
+        && let Some(connection) = connections::of(socket, true)
+    {
+        maps::increment(&mut maps::counters(&everyone)?.steered);
+        connection.asked = everyone;
+        // From here on it is a connect to the other address, and counts against that.
+        (everyone, key) = (rule.steer_to, rule.steer_to.in_scope(key.scope));
+        connection.key = key;
+        family.write(ctx, &everyone);
+        (shared, known) = maps::rule(&everyone).map_or((&CLOSED, false), |rule| (rule, true));
+    }
+    let mut attempt = Attempt { key, started: now, flags: Attempt::LIVE, ..Attempt::default() };
     // The listener that fails has to be seen too, or it would pass for a new one later.
     let watches_listeners = !known || shared.new_listeners_after != 0;
     let listening_since = if watches_listeners { listeners::first_seen(ctx, &key, now) } else { 0 };

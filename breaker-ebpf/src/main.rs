@@ -11,10 +11,15 @@
 
 mod attempts;
 mod connect;
+mod connections;
+mod destination;
 mod listeners;
 mod maps;
 mod observe;
+mod options;
 mod packet;
+mod stalls;
+mod traffic;
 mod verdict;
 mod xdp;
 

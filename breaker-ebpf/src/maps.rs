@@ -10,7 +10,7 @@ use aya_ebpf::{
 };
 use breaker_common::{
     Attempt, Caller, CallerRecord, Control, Counters, EVERYONE, Event, Key, MAX_CALLERS, MAX_PODS,
-    MAX_REACHED, MAX_RULES, Rule, Vitals,
+    MAX_REACHED, MAX_RULES, Rule, Traffic, Vitals,
 };
 
 /// Besides saving memory, this makes an update replace the entry. A hook that is still reading the
@@ -35,6 +35,8 @@ static REACHED: LruHashMap<Key, u64, MAX_REACHED> = LruHashMap::new();
 static EVENTS: RingBuf<Event, { 256 * 1024 }> = RingBuf::new();
 #[btf_map]
 static VITALS: Array<Vitals, 1> = Array::new();
+#[btf_map]
+static TRAFFIC: PerCpuArray<Traffic, 1> = PerCpuArray::new();
 
 /// Room for one header.
 #[btf_map]
@@ -66,6 +68,12 @@ pub fn control() -> Option<&'static Control> {
 pub fn vitals() -> Option<&'static mut Vitals> {
     // SAFETY: an array's entries live as long as the map.
     VITALS.get_ptr_mut(0).map(|vitals| unsafe { &mut *vitals })
+}
+
+#[inline(always)]
+pub fn traffic() -> Option<&'static mut Traffic> {
+    // SAFETY: as in `vitals`.
+    TRAFFIC.get_ptr_mut(0).map(|traffic| unsafe { &mut *traffic })
 }
 
 #[inline(always)]

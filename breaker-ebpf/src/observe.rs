@@ -20,13 +20,10 @@ use core::ptr::{self, NonNull};
 use aya_ebpf::{
     bindings::{
         BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB, BPF_SOCK_OPS_RTO_CB, BPF_SOCK_OPS_RTO_CB_FLAG,
-        BPF_SOCK_OPS_STATE_CB, BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB,
-        BPF_TCP_CLOSE, BPF_TCP_SYN_SENT,
+        BPF_SOCK_OPS_RTT_CB, BPF_SOCK_OPS_RTT_CB_FLAG, BPF_SOCK_OPS_STATE_CB,
+        BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB, BPF_TCP_CLOSE, BPF_TCP_SYN_SENT,
     },
-    helpers::{
-        bpf_probe_read_kernel,
-        generated::{bpf_getsockopt, bpf_setsockopt, bpf_skc_to_tcp_sock},
-    },
+    helpers::{bpf_probe_read_kernel, generated::bpf_skc_to_tcp_sock},
     macros::{cgroup_sock, sock_ops},
     programs::{SockContext, SockOpsContext},
 };
@@ -34,12 +31,12 @@ use breaker_common::{Attempt, EVERYONE, Event, Key};
 
 use crate::{
     attempts::Socket,
+    connections,
     maps::{self, Form},
+    options, stalls,
     verdict::{Rules, is_enforced},
 };
 
-const SOL_TCP: i32 = 6;
-const TCP_USER_TIMEOUT: i32 = 18;
 const TRIAL: u64 = Attempt::SHARED_TRIAL | Attempt::OWN_TRIAL;
 /// A handshake that is quicker than this is not worth a second look at its address's rule.
 const QUICK: u64 = 1_000_000;
@@ -118,6 +115,9 @@ fn on_socket_event(ctx: &SockOpsContext, form: Form) -> Option<()> {
     let pointer = || NonNull::new(unsafe { (*ctx.ops).__bindgen_anon_2.sk }).map(NonNull::as_ptr);
     let socket = || Some(Socket::of(ctx.ops, pointer()?));
     let end = || socket()?.end().inspect(|attempt| restore_user_timeout(ctx, attempt));
+    // SAFETY: the kernel's context is valid for this run.
+    let state = || unsafe { (*ctx.ops).state };
+    let may_be_stalled = || ctx.cb_flags() & BPF_SOCK_OPS_RTT_CB_FLAG != 0;
     match ctx.op() {
         BPF_SOCK_OPS_TCP_CONNECT_CB => {
             let socket = socket()?;
@@ -130,7 +130,18 @@ fn on_socket_event(ctx: &SockOpsContext, form: Form) -> Option<()> {
                 announce(&socket, attempt);
             }
         }
-        BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB => _ = succeed(&end()?),
+        BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB => {
+            let attempt = end()?;
+            succeed(&attempt);
+            // Later callbacks run in no process, and could not tell whose socket this is.
+            if attempt.key.scope != EVERYONE {
+                connections::of(pointer()?, true)?.key = attempt.key;
+            }
+        }
+        BPF_SOCK_OPS_RTO_CB if state() != BPF_TCP_SYN_SENT => {
+            stalls::on_retransmission(ctx, pointer()?, ctx.arg(2) != 0);
+        }
+        BPF_SOCK_OPS_RTT_CB => _ = stalls::on_end(ctx, pointer()?),
         BPF_SOCK_OPS_RTO_CB if ctx.arg(2) != 0 => fail(&end()?, Event::TIMED_OUT),
         BPF_SOCK_OPS_RTO_CB => {
             let socket = socket()?;
@@ -142,6 +153,9 @@ fn on_socket_event(ctx: &SockOpsContext, form: Form) -> Option<()> {
         BPF_SOCK_OPS_STATE_CB if ctx.arg(0) == BPF_TCP_SYN_SENT && ctx.arg(1) == BPF_TCP_CLOSE => {
             let attempt = end()?;
             fail(&attempt, ending(ctx, pointer()?, form));
+        }
+        BPF_SOCK_OPS_STATE_CB if ctx.arg(1) == BPF_TCP_CLOSE && may_be_stalled() => {
+            stalls::on_end(ctx, pointer()?);
         }
         _ => {}
     }
@@ -197,6 +211,11 @@ fn count_success(key: &Key, attempt: &Attempt, now: u64) -> bool {
 #[inline(always)]
 fn fail(attempt: &Attempt, kind: u64) {
     let now = maps::now();
+    if attempt.has(Attempt::CUT)
+        && let Some(counters) = maps::counters(&attempt.key.in_scope(EVERYONE))
+    {
+        maps::increment(&mut counters.freed);
+    }
     let wanted = attempt.has(Attempt::KNOWN | Attempt::REPORT)
         || maps::control().is_some_and(|control| now - attempt.started >= control.slow);
     if wanted && !attempt.has(Attempt::OBSERVE_ONLY) {
@@ -232,21 +251,10 @@ fn cut_short(ctx: &SockOpsContext, attempt: &mut Attempt) -> Option<()> {
         return None;
     }
     if !attempt.has(Attempt::CUT) {
-        let mut own = 0_u32;
-        // SAFETY: the helper takes this program's context and a four-byte buffer.
-        unsafe {
-            bpf_getsockopt(
-                ctx.ops.cast(),
-                SOL_TCP,
-                TCP_USER_TIMEOUT,
-                ptr::from_mut(&mut own).cast(),
-                4,
-            )
-        };
-        attempt.user_timeout = own.into();
+        attempt.user_timeout = options::user_timeout(ctx).unwrap_or(0);
         attempt.flags |= Attempt::CUT;
     }
-    set_user_timeout(ctx, 1);
+    options::set_user_timeout(ctx, 1);
     Some(())
 }
 
@@ -255,20 +263,6 @@ fn cut_short(ctx: &SockOpsContext, attempt: &mut Attempt) -> Option<()> {
 #[inline(always)]
 fn restore_user_timeout(ctx: &SockOpsContext, attempt: &Attempt) {
     if attempt.has(Attempt::CUT) {
-        set_user_timeout(ctx, attempt.user_timeout as u32);
+        options::set_user_timeout(ctx, attempt.user_timeout);
     }
-}
-
-#[inline(always)]
-fn set_user_timeout(ctx: &SockOpsContext, mut millis: u32) {
-    // SAFETY: the helper takes this program's context and a four-byte buffer.
-    unsafe {
-        bpf_setsockopt(
-            ctx.ops.cast(),
-            SOL_TCP,
-            TCP_USER_TIMEOUT,
-            ptr::from_mut(&mut millis).cast(),
-            4,
-        )
-    };
 }

@@ -12,6 +12,8 @@ pub static CLOSED: Rule = Rule {
     new_listeners_after: 0,
     cut_after: 0,
     trial_ttl: 0,
+    stall_timeout: 0,
+    steer_to: Key::NONE,
     generation: 0,
     flags: 0,
 };
@@ -57,6 +59,22 @@ impl Rules {
         };
         let knows_better = || maps::last_reached(key).is_some_and(|at| now < *at + control.recent);
         (applies && !(key.is_in_pod() && knows_better())).then_some(shared)
+    }
+
+    /// The rule that sends this caller to another address, if one does. A pod or namespace is not
+    /// steered while its own circuit wants a trial, since no dial by the agent can close that.
+    #[inline(always)]
+    pub fn steering(&self, key: &Key, control: &Control, now: u64) -> Option<&'static Rule> {
+        let steers = |rule: &Rule| rule.steer_to.port() != 0 && is_enforced(rule, control);
+        if steers(self.own) {
+            let wants_trial = self.own.open_until != 0
+                && now >= self.own.open_until
+                && maps::counters(key).is_some_and(|it| it.trial_since < self.own.open_until);
+            return (!wants_trial).then_some(self.own);
+        }
+        let applies =
+            !key.is_in_namespace() || now < self.shared.held_until || self.shared.has(Rule::FORCED);
+        (applies && steers(self.shared)).then_some(self.shared)
     }
 }
 

@@ -6,6 +6,7 @@
 mod agent;
 mod client;
 mod dns;
+mod echo;
 mod host;
 mod lab;
 mod link;
@@ -27,6 +28,7 @@ use std::{
 pub use agent::{Agent, Launch};
 pub use client::{Http, Raw, Reply, get, pattern, proxy_get};
 pub use dns::Dns;
+pub use echo::Echo;
 pub use host::Host;
 pub use lab::{Dial, Lab};
 pub use link::Link;

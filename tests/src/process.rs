@@ -1,6 +1,7 @@
 //! Child processes.
 
 use std::{
+    io::Read,
     net::TcpStream,
     path::Path,
     process::{Child, Command, ExitStatus, Stdio},
@@ -65,6 +66,20 @@ impl Process {
 
     pub fn quiet(command: &mut Command) -> Self {
         Self::spawn(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()))
+    }
+
+    /// Starts a command whose output [`Process::finish`] returns.
+    pub fn captured(command: &mut Command) -> Self {
+        Self::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()))
+    }
+
+    /// Closes its input, waits for its end, and returns its standard output and then its errors.
+    #[track_caller]
+    pub fn finish(&mut self) -> String {
+        self.0.stdin.take();
+        self.wait();
+        let both = self.0.stdout.take().unwrap().chain(self.0.stderr.take().unwrap());
+        std::io::read_to_string(both).unwrap()
     }
 
     pub fn id(&self) -> u32 {

@@ -137,7 +137,7 @@ fn lab(sh: &Shell, agent: &Path, program: &str, arguments: &[OsString]) -> Resul
 fn fuzz(sh: &Shell, seconds: &str) -> Result<()> {
     let tools = setup::cargo_tool(sh, "cargo-fuzz", "0.13.1")?;
     let _path = setup::push_path(sh, &tools);
-    for target in ["config", "location"] {
+    for target in ["config", "location", "dns"] {
         let corpus = sh.create_dir(format!("fuzz/corpus/{target}"))?;
         // The parsers have no `unsafe`, so a sanitizer would only slow the search.
         cmd!(sh, "cargo fuzz run --sanitizer none {target} {corpus} examples -- -max_total_time={seconds} -dict=fuzz/words.dict").run()?;

@@ -10,8 +10,9 @@ use aya::{
     Ebpf, EbpfLoader,
     maps::Map,
     programs::{
-        CgroupAttachMode, CgroupSock, CgroupSockAddr, Program, ProgramError, SockOps, Xdp, XdpMode,
-        cgroup_sock::CgroupSockLink, cgroup_sock_addr::CgroupSockAddrLink, sock_ops::SockOpsLink,
+        CgroupAttachMode, CgroupSkb, CgroupSock, CgroupSockAddr, Program, ProgramError, SockOps,
+        Xdp, XdpMode, cgroup_sock::CgroupSockLink, cgroup_sock_addr::CgroupSockAddrLink,
+        sock_ops::SockOpsLink,
     },
 };
 use nix::libc::{EBUSY, EEXIST};
@@ -22,6 +23,7 @@ use super::{
     preflight,
     reports::RingBuffers,
     sys,
+    traffic::{Inspection, TrafficHooks},
     xdp::Interface,
 };
 
@@ -43,12 +45,12 @@ pub struct Placement {
 }
 
 /// The programs. Dropping this detaches them all.
-#[derive(Debug)]
 pub struct Hooks {
     object: Ebpf,
     /// What the cgroup programs' names end in. The plain form needs no CAP_PERFMON.
     form: &'static str,
-    links: Option<(SockOpsLink, CgroupSockLink, [CgroupSockAddrLink; 2])>,
+    links: Option<(SockOpsLink, CgroupSockLink, [CgroupSockAddrLink; 4])>,
+    traffic: TrafficHooks,
     /// Each attached interface, with its mode.
     pub interfaces: Vec<String>,
 }
@@ -75,10 +77,11 @@ impl Loaded {
         if !placement.per_pod {
             loader.map_max_entries("PODS", 1).map_max_entries("REACHED", REACHED_WITHOUT_PODS);
         }
-        let object = loader.load(OBJECT).context("the kernel did not accept the maps")?;
+        let mut object = loader.load(OBJECT).context("the kernel did not accept the maps")?;
         let full = preflight::has_perfmon();
         let form = if full { "" } else { "_plain" };
-        let mut hooks = Hooks { object, form, links: None, interfaces: Vec::new() };
+        let traffic = TrafficHooks::new(object.take_map("TRAFFIC").context("no map TRAFFIC")?)?;
+        let mut hooks = Hooks { object, form, links: None, traffic, interfaces: Vec::new() };
         hooks
             .load_programs(placement)
             .map_err(end_of_verifier_log)
@@ -97,7 +100,7 @@ impl Loaded {
         let error_queue =
             (full && placement.cgroup.is_some()).then(btf::error_queue_offset).flatten();
         let maps = Maps::new(&mut take, pods_root, error_queue)?;
-        let buffers = RingBuffers::new(take("EVENTS")?, log)?;
+        let buffers = RingBuffers::new(take("EVENTS")?, take("DNS_ANSWERS")?, log)?;
         let own_sockets = OwnSockets::new(take("ATTEMPTS")?)?;
         sys::release_free_memory();
         Ok(Self { hooks, maps, buffers, own_sockets })
@@ -129,6 +132,10 @@ impl Hooks {
             self.hook::<CgroupSockAddr>("connect6")?.load()?;
             self.hook::<SockOps>("handshake")?.load()?;
             self.hook::<CgroupSock>("release")?.load()?;
+            self.program::<CgroupSockAddr>("peer4")?.load()?;
+            self.program::<CgroupSockAddr>("peer6")?.load()?;
+            self.program::<CgroupSkb>("ingress")?.load()?;
+            self.program::<CgroupSkb>("egress")?.load()?;
         }
         if !placement.interfaces.is_empty() {
             self.program::<Xdp>("reset_syn")?.load()?;
@@ -146,15 +153,29 @@ impl Hooks {
         let program = self.hook::<CgroupSock>("release")?;
         let link = program.attach(&cgroup, AS_LINK).with_context(|| cannot_attach(path))?;
         let release = program.take_link(link)?;
-        let connect =
-            [self.attach_connect("connect4", path)?, self.attach_connect("connect6", path)?];
-        self.links = Some((handshake, release, connect));
+        let by_address = [
+            self.attach_by_address("peer4", path)?,
+            self.attach_by_address("peer6", path)?,
+            self.attach_connect("connect4", path)?,
+            self.attach_connect("connect6", path)?,
+        ];
+        self.links = Some((handshake, release, by_address));
+        self.traffic.detach();
         Ok(())
+    }
+
+    /// Attaches and detaches the hooks that see packets. Call it a few times a second.
+    pub fn inspect(&mut self, path: &Path, wanted: Inspection) -> Result<()> {
+        self.traffic.follow(&mut self.object, path, wanted).with_context(|| cannot_attach(path))
     }
 
     /// Attaches one connect hook, until the link is dropped.
     pub(super) fn attach_connect(&mut self, name: &str, path: &Path) -> Result<CgroupSockAddrLink> {
-        let program = self.hook::<CgroupSockAddr>(name)?;
+        self.attach_by_address(&format!("{name}{}", self.form), path)
+    }
+
+    fn attach_by_address(&mut self, name: &str, path: &Path) -> Result<CgroupSockAddrLink> {
+        let program = self.program::<CgroupSockAddr>(name)?;
         let link =
             program.attach(File::open(path)?, AS_LINK).with_context(|| cannot_attach(path))?;
         Ok(program.take_link(link)?)

@@ -42,6 +42,7 @@ pub struct Maps {
     counters: Table<Key, Counters>,
     callers: Table<Caller, CallerRecord>,
     reached: Table<Key, u64>,
+    speaks_tls: Table<Key, u64>,
     pods: HashMap<MapData, u64, u32>,
     netns: u64,
     pods_root: u64,
@@ -86,6 +87,7 @@ impl Maps {
             counters: take("COUNTERS")?.try_into()?,
             callers: take("CALLERS")?.try_into()?,
             reached: take("REACHED")?.try_into()?,
+            speaks_tls: take("SPEAKS_TLS")?.try_into()?,
             pods: take("PODS")?.try_into()?,
             netns: sys::netns_cookie()?,
             pods_root: pods_root.unwrap_or(0),
@@ -137,6 +139,8 @@ impl Maps {
             new_listeners_after: wanted.new_listeners_after.map_or(0, |after| after.0),
             cut_after: nanos(wanted.cut_after),
             trial_ttl: nanos(wanted.trial_ttl),
+            stall_timeout: wanted.stall_timeout.map_or(0, nanos),
+            steer_to: wanted.steer_to.map_or(Key::NONE, |to| Key::new(EVERYONE, to)),
             generation: wanted.generation,
             flags: flag(wanted.enabled, Rule::ENFORCE)
                 | flag(wanted.exempt, Rule::EXEMPT)
@@ -198,6 +202,11 @@ impl Maps {
             latest: Time(own.last_success.max(reached)),
             latest_shared: Time(shared.last_success),
         }
+    }
+
+    /// Whether the last connection to the address began with a ClientHello, if the hook saw one begin.
+    pub fn speaks_tls(&self, address: SocketAddr) -> Option<bool> {
+        self.speaks_tls.get(&key(address, Scope::Shared), 0).ok().map(|found| found.0 != 0)
     }
 
     pub fn vitals(&self) -> Vitals {

@@ -5,6 +5,7 @@
 
 mod btf;
 pub mod cgroup;
+pub mod dns;
 mod hooks;
 mod maps;
 pub mod preflight;
@@ -12,6 +13,7 @@ mod reports;
 mod scratch;
 pub mod selfcheck;
 pub mod sys;
+mod traffic;
 pub mod xdp;
 
 use anyhow::Result;
@@ -19,6 +21,7 @@ pub use hooks::{Hooks, Loaded, Placement};
 pub use maps::{LEASE, Maps, OwnSockets, Settings, scope_of};
 pub use reports::{Report, Reports, RingBuffers};
 pub use scratch::Scratch;
+pub use traffic::Inspection;
 
 /// `None` if that needs no kernel. The hooks do nothing until they are given a lease.
 pub fn start(placement: &Placement) -> Result<Option<Loaded>> {

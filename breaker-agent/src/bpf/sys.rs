@@ -57,8 +57,11 @@ impl Readable {
 
 /// The cookie of this process's network namespace.
 pub fn netns_cookie() -> io::Result<u64> {
+    netns_cookie_of(&Socket::new(Domain::UNIX, Type::DGRAM, None)?)
+}
+
+pub fn netns_cookie_of(socket: &Socket) -> io::Result<u64> {
     const SO_NETNS_COOKIE: libc::c_int = 71;
-    let socket = Socket::new(Domain::UNIX, Type::DGRAM, None)?;
     let (mut cookie, mut length) = (0_u64, size_of::<u64>() as libc::socklen_t);
     // SAFETY: `cookie` is `length` bytes long, and both outlive the call.
     Errno::result(unsafe {

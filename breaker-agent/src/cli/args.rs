@@ -7,13 +7,12 @@ use std::{
     time::Duration,
 };
 
-use breaker_core::Range;
 use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{
     api::Forced,
     bpf::selfcheck,
-    config::{CgroupChoice, Environment, FromText, Mode, Seconds, Source},
+    config::{CgroupChoice, Environment, Exemption, FromText, Mode, Seconds, Source},
     logging,
 };
 
@@ -183,9 +182,9 @@ pub struct Cgroup {
 pub struct AgentOptions {
     #[command(flatten)]
     cgroup: Cgroup,
-    /// Never refuse this address or CIDR, with or without a port. It may be repeated
-    #[arg(long, value_name = "ADDRESS", value_delimiter = ',', value_parser = Range::from_text)]
-    never_refuse: Vec<Range>,
+    /// Never refuse this address, CIDR or host name, with or without a port. It may be repeated
+    #[arg(long, value_name = "ADDRESS", value_delimiter = ',', value_parser = Exemption::from_text)]
+    never_refuse: Vec<Exemption>,
     /// Proxy threads [default: the CPUs that the cgroup's limit allows, at most 4]
     #[arg(long, value_name = "N", env = "BREAKER_WORKERS", value_parser = parse_workers)]
     pub workers: Option<NonZero<usize>>,

@@ -28,7 +28,8 @@ pub fn check(global: &Global, cgroup: Cgroup, output: Output) -> Result<()> {
         let probe = upstream.probe.as_ref().map_or("no probe".into(), |probe| {
             format!("probed every {}", duration(probe.interval))
         });
-        page += &format!("{} ({proxy}, {probe})\n", paint(&upstream.name, BOLD));
+        let steer = if upstream.steer { ", steers" } else { "" };
+        page += &format!("{} ({proxy}, {probe}{steer})\n", paint(&upstream.name, BOLD));
         for endpoint in &upstream.endpoints {
             let pool = if endpoint.fallback { " (fallback)" } else { "" };
             let via =
@@ -75,7 +76,7 @@ fn describe(policy: &Policy) -> String {
     let seconds = |duration: std::time::Duration| format!("{}s", duration.as_secs_f64());
     format!(
         "    enabled={} liveness={}{rule} failure_threshold={} success_threshold={} reset_timeout={} max_reset_timeout={}\n    \
-         break_on={} connect_timeout={} timeout={} slow_call={} max_retry_after={} refuse={} recheck={}\n",
+         break_on={} connect_timeout={} timeout={} slow_call={} max_retry_after={} refuse={} recheck={} stall_timeout={}\n",
         policy.enabled,
         policy.liveness.word(),
         policy.failure_threshold,
@@ -89,6 +90,7 @@ fn describe(policy: &Policy) -> String {
         policy.max_retry_after.map_or("none".into(), seconds),
         policy.refuse.word(),
         policy.recheck,
+        policy.stall_timeout.map_or("none".into(), seconds),
     )
 }
 
@@ -98,7 +100,7 @@ fn as_json(config: &Config) -> Value {
             let pool = if endpoint.fallback { "fallback" } else { "default" };
             json!({"url": endpoint.location.label, "pool": pool, "policy": policy_json(&endpoint.policy)})
         });
-        json!({"name": upstream.name, "listen": upstream.listen, "endpoints": endpoints.collect::<Vec<_>>()})
+        json!({"name": upstream.name, "listen": upstream.listen, "steer": upstream.steer, "endpoints": endpoints.collect::<Vec<_>>()})
     });
     json!({"defaults": policy_json(&config.defaults), "upstreams": upstreams.collect::<Vec<_>>(), "warnings": config.warnings})
 }
@@ -120,6 +122,7 @@ fn policy_json(policy: &Policy) -> Value {
         "max_retry_after": policy.max_retry_after.map(|cap| cap.as_secs_f64()),
         "refuse": policy.refuse.word(),
         "recheck": policy.recheck,
+        "stall_timeout": policy.stall_timeout.map(|limit| limit.as_secs_f64()),
         "leaky": {"rate": leaky.rate, "capacity": leaky.capacity, "threshold": leaky.threshold},
         "rate": {"failure_percent": rate.failure_percent, "window": rate.window.as_secs_f64(), "min_calls": rate.min_calls},
     })

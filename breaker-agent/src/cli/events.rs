@@ -7,7 +7,10 @@ use super::{
     client::Client,
     text::{self, BOLD, DIM, PLAIN, paint},
 };
-use crate::api::{Event, EventQuery};
+use crate::{
+    api::{Event, EventQuery},
+    english::named,
+};
 
 pub fn events(global: &Global, follow: bool, output: Output) -> Result<()> {
     let agent = Client::new(global)?;
@@ -32,7 +35,7 @@ pub fn events(global: &Global, follow: bool, output: Output) -> Result<()> {
 fn line(event: &Event) -> String {
     let parts = [
         Some(paint(&event.at, DIM)),
-        event.target.as_ref().map(|target| paint(target, BOLD)),
+        event.target.as_ref().map(|target| paint(&named(target, &event.names), BOLD)),
         event.caller.describe().map(|who| paint(&who, PLAIN)),
         event.from.zip(event.to).map(|(from, to)| {
             format!("{from} -> {}", paint(&to.to_string(), text::state_style(to)))

@@ -1,7 +1,10 @@
 //! `status TARGET`
 
 use super::text::{self, BAD, BOLD, Cell, DIM, PLAIN, ago, paint};
-use crate::api::{Caller, Explained, Explanation, State};
+use crate::{
+    api::{Caller, Explained, Explanation, State},
+    english::{count, named},
+};
 
 pub fn render(explanation: &Explanation) -> String {
     let Explanation { target, since, now, refused, rejected, would_stop, .. } = explanation;
@@ -18,6 +21,13 @@ pub fn render(explanation: &Explanation) -> String {
         ),
     };
     let mut page = paint(&verdict, BOLD) + "\n";
+    if explanation.steered > 0 {
+        page +=
+            &format!("It has steered {} elsewhere.\n", count(explanation.steered, "connection"));
+    }
+    if explanation.freed > 0 {
+        page += &format!("It has freed {}.\n", count(explanation.freed, "waiting connection"));
+    }
     if !explanation.enforcing {
         page += &format!(
             "Enforcement is off. With it on, {would_stop} more would have been stopped.\n"
@@ -40,7 +50,7 @@ fn render_circuit(explained: &Explained, now: &str) -> String {
         if explained.refusing { paint(", and the kernel refuses it", BAD) } else { String::new() };
     let mut lines = format!(
         "\n{} is {}{refusing}\n",
-        paint(&format!("{}{who}", explained.target), BOLD),
+        paint(&format!("{}{who}", named(&explained.target, &explained.names)), BOLD),
         paint(&state, style)
     );
     let mut field = |name: &str, value: String| {
@@ -48,6 +58,12 @@ fn render_circuit(explained: &Explained, now: &str) -> String {
     };
     if !circuit.reason.is_empty() {
         field("why", circuit.reason.clone());
+    }
+    if let Some(other) = explained.steered_to {
+        field("steered to", other.to_string());
+    }
+    if explained.names.len() > 1 {
+        field("names", explained.names.join(", "));
     }
     field("since", format!("{} ({})", circuit.since, ago(&circuit.since, now)));
     if circuit.retry_in_ms.is_some() {

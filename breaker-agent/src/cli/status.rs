@@ -14,7 +14,10 @@ use super::{
     explain,
     text::{self, BAD, BOLD, Cell, DOUBTFUL, GOOD, PLAIN, paint},
 };
-use crate::api::{Address, Circuit, State, Status, Target, Upstream};
+use crate::{
+    api::{Address, Circuit, State, Status, Target, Upstream},
+    english::named,
+};
 
 const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
@@ -126,20 +129,26 @@ fn address_row(address: &Address, indent: &str, count: &impl Fn(u64, u64) -> Cel
     let circuit = &address.circuit;
     let who = address.caller.pod.clone().or(address.caller.describe());
     let held = address.refusing && circuit.state != State::Open;
+    let why = match if held { &circuit.reason } else { reason(circuit) } {
+        "" if address.set_aside => "it failed the proxy, which prefers the other addresses",
+        reason => reason,
+    };
+    let notes = [
+        (!why.is_empty()).then(|| why.to_owned()),
+        address.steered_to.map(|other| format!("steering to {other}")),
+        (address.steered > 0).then(|| format!("{} steered", address.steered)),
+        (address.freed > 0).then(|| format!("{} freed", address.freed)),
+    ];
     [
         format!(
             "{indent}{}{}",
-            address.address,
+            named(address.address, &address.names),
             who.as_ref().map_or(String::new(), |who| format!(" for {who}"))
         )
         .into(),
         if held { Cell("refused".into(), BAD) } else { text::state_cell(circuit) },
         text::next_trial(circuit).into(),
         if who.is_none() { count(address.refused, address.would_refuse) } else { "".into() },
-        match if held { &circuit.reason } else { reason(circuit) } {
-            "" if address.set_aside => "it failed the proxy, which prefers the other addresses",
-            reason => reason,
-        }
-        .into(),
+        notes.into_iter().flatten().collect::<Vec<_>>().join("; ").into(),
     ]
 }

@@ -52,10 +52,10 @@ pub fn upstream(upstream: &Upstream, tables: &[&raw::Policy]) -> Vec<String> {
         ),
         (
             !proxied
-                && (default_pool < upstream.endpoints.len()
+                && ((default_pool < upstream.endpoints.len() && !upstream.steer)
                     || upstream.max_in_flight.is_some()
                     || upstream.min_pool_size > 1),
-            "fallback, min_pool_size and max_in_flight act only in the proxy; add listen",
+            "fallback, min_pool_size and max_in_flight act only in the proxy; add listen, or for a fallback steer = true",
         ),
         (
             proxied && upstream.min_pool_size > default_pool,
@@ -100,7 +100,39 @@ pub fn upstream(upstream: &Upstream, tables: &[&raw::Policy]) -> Vec<String> {
     warnings.extend(
         checks.into_iter().filter(|(applies, _)| *applies).map(|(_, message)| message.to_owned()),
     );
+    if upstream.steer {
+        warnings.extend(steering(upstream));
+    }
     warnings
+}
+
+/// A steered client speaks to the new endpoint exactly as it would have to the old one.
+fn steering(upstream: &Upstream) -> Option<String> {
+    let first = &upstream.endpoints.first()?.location;
+    let differing = |differs: fn(&Location, &Location) -> bool| {
+        upstream.endpoints.iter().map(|it| &it.location).find(|other| differs(first, other))
+    };
+    fn speaks_tls(it: &Location) -> bool {
+        it.scheme == Scheme::Https || (it.scheme == Scheme::Tcp && it.port == 443)
+    }
+    let (other, why) = if let Some(other) = differing(|a, b| speaks_tls(a) != speaks_tls(b)) {
+        (
+            other,
+            "only one of them speaks TLS, so a steered client will fail; list endpoints of one kind",
+        )
+    } else if let Some(other) = differing(|a, b| speaks_tls(a) && a.host != b.host) {
+        (
+            other,
+            "a steered client checks the certificate for the name that it asked for, so TLS will fail unless each one's certificate has both names",
+        )
+    } else {
+        let other = differing(|a, b| a.base != b.base)?;
+        (
+            other,
+            "a steered client asks for the same path on both; use the proxy, or endpoints with one path",
+        )
+    };
+    Some(format!("steer may send clients of {} to {}: {why}", first.label, other.label))
 }
 
 /// A fallback on another host may be another company's. One with credentials of its own still gets
@@ -127,6 +159,13 @@ pub fn whole(config: &Config, file: &raw::File) -> Vec<Problem> {
             "discovery learns from a cgroup's connections, and cgroup is \"off\"",
         ));
     }
+    if let Some(place) = &file.kernel.never_refuse
+        && !kernel.names
+        && kernel.never_refuse.names.iter().any(|pattern| pattern.name.starts_with('*'))
+    {
+        warnings
+            .push(Problem::at(place, "a name with * matches only learnt names; set names = true"));
+    }
     if let Some(place) = file
         .kubernetes
         .quorum
@@ -141,6 +180,11 @@ pub fn whole(config: &Config, file: &raw::File) -> Vec<Problem> {
             let message = format!(
                 "upstream {name} has no proxy port and no probe, and cgroup is \"off\", so nothing can open its circuits"
             );
+            warnings.push(Problem::anywhere(message));
+        }
+        if hookless && upstream.steer {
+            let message =
+                format!("upstream {name}: steer acts in the kernel, and cgroup is \"off\"");
             warnings.push(Problem::anywhere(message));
         }
         for location in upstream.endpoints.iter().map(|endpoint| &endpoint.location) {

@@ -23,12 +23,14 @@ use std::{
     time::Duration,
 };
 
-use breaker_core::{NeverRefuse, Policy, Range};
+use breaker_core::{NeverRefuse, Policy};
 pub use environment::Environment;
 use hyper::{HeaderMap, Method, StatusCode};
 pub use location::{Host, Location, Scheme, redact};
 pub use trust::{Trust, crypto};
-pub use values::{CgroupChoice, FromText, Protocol, Seconds, Word, break_on_names, nearest};
+pub use values::{
+    CgroupChoice, Exemption, FromText, Protocol, Seconds, Word, break_on_names, nearest,
+};
 
 pub const DEFAULT_SOCKET: &str = "/run/breaker/admin.sock";
 /// Room for the most endpoints allowed, each with a table of its own.
@@ -48,7 +50,7 @@ pub struct Source {
     pub cgroup: Option<CgroupChoice>,
     pub socket: Option<PathBuf>,
     /// These are added to the file's.
-    pub never_refuse: Vec<Range>,
+    pub never_refuse: Vec<Exemption>,
 }
 
 /// The command that the configuration is for, since some defaults differ.
@@ -90,6 +92,7 @@ pub struct Upstream {
     pub slow_start: Option<Duration>,
     pub credentials_to_fallback: bool,
     pub access_log: bool,
+    pub steer: bool,
     pub trust: Trust,
     pub protocol: Protocol,
     pub probe: Option<Probe>,
@@ -120,9 +123,10 @@ pub struct Probe {
 pub struct Kernel {
     pub cgroup: Option<CgroupChoice>,
     pub discover: bool,
+    pub names: bool,
+    pub steer_within_names: bool,
+    /// The Kubernetes API is among them.
     pub never_refuse: NeverRefuse,
-    /// The Kubernetes API, which is never refused either. An address is in `never_refuse` already.
-    pub api_server: Option<(Host, Option<u16>)>,
     pub xdp: Vec<String>,
 }
 
@@ -204,6 +208,17 @@ impl Source {
 impl Config {
     pub fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
         self.upstreams.iter().flat_map(|upstream| &upstream.endpoints)
+    }
+
+    /// Whether any address's silence is a reason to dial it.
+    pub fn watches_silence(&self) -> bool {
+        self.kernel.discover || self.endpoints().any(|it| it.policy.break_on.silence)
+    }
+
+    /// Whether any established connection may be cut for having stalled.
+    pub fn has_stall_timeout(&self) -> bool {
+        let listed = self.endpoints().map(|endpoint| &*endpoint.policy);
+        listed.chain([&self.defaults]).any(|policy| policy.stall_timeout.is_some())
     }
 
     /// Whether any circuit may stop anything.

@@ -21,6 +21,9 @@ pub struct Layered {
     recheck: Option<bool>,
 }
 
+/// Under `exec`. It is gRPC's own limit for the same trouble.
+const JOB_STALL_TIMEOUT: Duration = Duration::from_secs(20);
+
 impl Layered {
     /// The global values.
     pub fn global(
@@ -33,6 +36,7 @@ impl Layered {
             // A job is short: it should find out soon that an outage is over, and never sleep long.
             policy.enabled = true;
             policy.recheck = true;
+            policy.stall_timeout = Some(JOB_STALL_TIMEOUT);
             policy.reset_timeout = Duration::from_secs(3);
             policy.max_retry_after = Some(Duration::from_secs(1));
         }
@@ -94,6 +98,7 @@ impl Layered {
         set(&mut policy.success_threshold, get(&table.success_threshold).map(|count| count.0));
         set(&mut policy.connect_timeout, get(&table.connect_timeout).map(|wait| wait.0));
         set(&mut policy.timeout, get(&table.timeout).map(|wait| wait.0));
+        set(&mut policy.stall_timeout, get(&table.stall_timeout).map(|it| it.0.map(|it| it.0)));
         set(&mut policy.slow_call, get(&table.slow_call).map(|limit| Some(limit.0)));
         set(&mut policy.max_retry_after, get(&table.max_retry_after).map(|wait| Some(wait.0)));
         set(&mut policy.leaky.rate, get(&table.leaky.rate).map(|amount| amount.0));

@@ -2,12 +2,14 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
 
-use breaker_core::{Liveness, Range, Refuse};
+use breaker_core::{Liveness, Refuse};
 use hyper::{Method, StatusCode};
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::values::{Amount, CgroupChoice, Class, Count, OrOff, Protocol, Scalar, Seconds};
+use super::values::{
+    Amount, CgroupChoice, Class, Count, Exemption, OrOff, Protocol, Scalar, Seconds,
+};
 
 pub const TABLES: [&str; 6] =
     ["circuit_breaker", "upstreams", "kernel", "kubernetes", "admin", "limits"];
@@ -54,6 +56,7 @@ pub struct Policy {
     pub max_retry_after: Key<Seconds>,
     pub refuse: Key<Refuse>,
     pub recheck: Key<bool>,
+    pub stall_timeout: Key<OrOff<Seconds<1_000>>>,
     pub leaky: Leaky,
     pub rate: Rate,
     pub overrides: Named<Policy>,
@@ -102,6 +105,7 @@ pub struct Upstream {
     pub slow_start: Key<Seconds>,
     pub credentials_to_fallback: Key<bool>,
     pub access_log: Key<bool>,
+    pub steer: Key<bool>,
     pub probe: Option<Probe>,
 }
 
@@ -126,7 +130,8 @@ pub struct Probe {
 pub struct Kernel {
     pub cgroup: Key<CgroupChoice>,
     pub discover: Key<bool>,
-    pub never_refuse: List<Range>,
+    pub names: Key<bool>,
+    pub never_refuse: List<Exemption>,
     pub xdp: List<String>,
 }
 

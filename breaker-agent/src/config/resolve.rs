@@ -7,11 +7,11 @@ use std::{
     time::Duration,
 };
 
-use breaker_core::{NeverRefuse, Range};
+use breaker_core::{NamePattern, NeverRefuse, Range};
 
 use super::{
-    Admin, Config, ConfigError, DEFAULT_SOCKET, Host, Kernel, Kubernetes, Limits, Mode, Source,
-    Token,
+    Admin, Config, ConfigError, DEFAULT_SOCKET, Exemption, Kernel, Kubernetes, Limits, Mode,
+    Source, Token,
     document::{Document, Problem},
     lint,
     policy::Layered,
@@ -72,13 +72,17 @@ fn kernel(
     let environment = &source.environment;
     let api_server = environment.get("KUBERNETES_SERVICE_HOST").map(|host| {
         let port = environment.get("KUBERNETES_SERVICE_PORT").and_then(|port| port.parse().ok());
-        let ip = host.trim_matches(['[', ']']).parse().map(|ip: IpAddr| ip.to_canonical());
-        (ip.map_or(Host::Name(host.to_lowercase()), Host::Ip), port)
+        match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+            Ok(ip) => Exemption::Range(Range { network: ip.to_canonical().into(), port }),
+            Err(_) => Exemption::Name(NamePattern { name: host.to_lowercase(), port }),
+        }
     });
-    let mut never_refuse =
-        [list(&table.never_refuse).unwrap_or_default(), source.never_refuse.clone()].concat();
-    if let Some((Host::Ip(ip), port)) = api_server {
-        never_refuse.push(Range { network: ip.into(), port });
+    let (listed, mut never_refuse) = (list(&table.never_refuse), NeverRefuse::default());
+    for exemption in listed.iter().flatten().chain(&source.never_refuse).chain(&api_server) {
+        match exemption.clone() {
+            Exemption::Range(range) => never_refuse.ranges.push(range),
+            Exemption::Name(pattern) => never_refuse.names.push(pattern),
+        }
     }
     let mut xdp = list(&table.xdp).unwrap_or_default();
     xdp.sort();
@@ -86,8 +90,9 @@ fn kernel(
     Kernel {
         cgroup: source.cgroup.clone().or(get(&table.cgroup)),
         discover: get(&table.discover).unwrap_or(source.mode == Mode::Exec && nothing_listed),
-        never_refuse: NeverRefuse(never_refuse),
-        api_server,
+        names: get(&table.names).unwrap_or(source.mode == Mode::Exec),
+        steer_within_names: source.mode == Mode::Exec,
+        never_refuse,
         xdp,
     }
 }

@@ -25,6 +25,8 @@ use super::{
 
 /// With discovered addresses and pods' circuits, this many still fit the kernel's map.
 const MAX_ENDPOINTS: usize = 16_384;
+/// When one of them falls, the agent dials all the others.
+const MAX_STEERED_ENDPOINTS: usize = 64;
 const MAX_NAME_BYTES: usize = 128;
 
 /// All that the file says about one name.
@@ -187,6 +189,14 @@ fn build(
         Some(_) => listed_locations(source, place, table)?,
         None => draft.exact.iter().map(|exact| (exact.location.clone(), false)).collect(),
     };
+    if let Some(steer) = table.steer.as_ref().filter(|it| it.get_ref().0)
+        && locations.len() > MAX_STEERED_ENDPOINTS
+    {
+        let message = format!(
+            "an upstream that steers has at most {MAX_STEERED_ENDPOINTS} endpoints; list fewer, or use the proxy"
+        );
+        return Err(Problem::at(steer, message));
+    }
     Ok(Upstream {
         name: name.to_owned(),
         listen: get(&table.listen),
@@ -199,6 +209,7 @@ fn build(
         slow_start: get(&table.slow_start).map(|ramp| ramp.0),
         credentials_to_fallback: get(&table.credentials_to_fallback).unwrap_or(true),
         access_log: get(&table.access_log).unwrap_or(false),
+        steer: get(&table.steer).unwrap_or(false),
         trust: trust::resolve(source, table)?,
         protocol: protocol(table)?,
         probe: table.probe.as_ref().map(|table| probe(source, table)).transpose()?,

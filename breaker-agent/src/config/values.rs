@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use breaker_core::{BreakOn, Liveness, Range, Refuse};
+use breaker_core::{BreakOn, Liveness, NamePattern, Range, Refuse};
 use hyper::{Method, StatusCode};
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, de};
@@ -142,6 +142,7 @@ impl Word for Protocol {
 pub enum Class {
     NetworkError,
     Timeout,
+    Silence,
     Http4xx,
     Http429,
     Http5xx,
@@ -151,6 +152,7 @@ impl Word for Class {
     const WORDS: &[(&str, Self)] = &[
         ("network_error", Self::NetworkError),
         ("timeout", Self::Timeout),
+        ("silence", Self::Silence),
         ("http_4xx", Self::Http4xx),
         ("http_429", Self::Http429),
         ("http_5xx", Self::Http5xx),
@@ -162,6 +164,7 @@ impl Class {
         match self {
             Self::NetworkError => &mut break_on.network_error,
             Self::Timeout => &mut break_on.timeout,
+            Self::Silence => &mut break_on.silence,
             Self::Http4xx => &mut break_on.http_4xx,
             Self::Http429 => &mut break_on.http_429,
             Self::Http5xx => &mut break_on.http_5xx,
@@ -336,6 +339,36 @@ impl FromText for Range {
             }
             None => Some(Self { network: network(text)?, port: None }),
         }
+    }
+}
+
+/// An entry of `never_refuse`.
+#[derive(Clone, Debug)]
+pub enum Exemption {
+    Range(Range),
+    Name(NamePattern),
+}
+
+impl FromText for Exemption {
+    fn expected() -> String {
+        "an address, CIDR or host name, with or without a port: \"10.0.0.0/8\", \"[fd00::/8]:443\", \"db.example.com:5432\", \"*.example.com\"".into()
+    }
+
+    fn from_trimmed(text: &str) -> Option<Self> {
+        if let Some(range) = Range::from_trimmed(text) {
+            return Some(Self::Range(range));
+        }
+        let (name, port) = match text.split_once(':') {
+            Some((name, port)) => (name, Some(port.parse().ok()?)),
+            None => (text, None),
+        };
+        let (star, host) = name.strip_prefix("*.").map_or(("", name), |domain| ("*.", domain));
+        // A slip in an address, such as 10.0.0.256, is not taken for a name by this parser.
+        let url::Host::Domain(host) = url::Host::parse(host.trim_end_matches('.')).ok()? else {
+            return None;
+        };
+        let is_name = host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        is_name.then(|| Self::Name(NamePattern { name: format!("{star}{host}"), port }))
     }
 }
 

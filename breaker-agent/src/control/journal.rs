@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use crate::{
     api::{Event, EventKind, Sample, State, Who},
     clock::{self, Moment},
+    english,
     routes::{Catalog, Stops},
     snapshot::Published,
 };
@@ -23,6 +24,7 @@ const PERIOD: Duration = Duration::from_secs(10);
 pub struct Entry {
     pub kind: EventKind,
     pub target: Option<String>,
+    pub names: Vec<String>,
     pub caller: Who,
     pub change: Option<(State, State)>,
     pub reason: String,
@@ -30,7 +32,7 @@ pub struct Entry {
 
 impl Entry {
     pub fn new(kind: EventKind, reason: String) -> Self {
-        Self { kind, target: None, caller: Who::default(), change: None, reason }
+        Self { kind, target: None, names: Vec::new(), caller: Who::default(), change: None, reason }
     }
 }
 
@@ -52,11 +54,11 @@ impl Journal {
         (new, published)
     }
 
-    pub fn record(&mut self, Entry { kind, target, caller, change, reason }: Entry) {
+    pub fn record(&mut self, Entry { kind, target, names, caller, change, reason }: Entry) {
         let (now, (from, to)) = (clock::now(), change.unzip());
         self.last_id += 1;
         let at = Moment::at(now).stamp_millis(now);
-        let event = Event { id: self.last_id, at, kind, target, caller, from, to, reason };
+        let event = Event { id: self.last_id, at, kind, target, names, caller, from, to, reason };
         self.end_period(now);
         self.lines = self.lines.saturating_add(1);
         // What an operator did is logged even in a storm.
@@ -102,17 +104,19 @@ fn push<T>(queue: &watch::Sender<VecDeque<T>>, item: T, most: usize) {
 fn log(event: &Event) {
     let (circuit, reason) = (event.target.as_deref(), event.reason.as_str());
     let (pod, netns) = (event.caller.pod.as_deref(), event.caller.netns);
+    let name =
+        circuit.filter(|_| !event.names.is_empty()).map(|at| english::named(at, &event.names));
     match event.from.zip(event.to) {
         Some((from, to @ State::Open)) => {
-            tracing::warn!(circuit, pod, netns, %from, %to, reason, "circuit opened")
+            tracing::warn!(circuit, name, pod, netns, %from, %to, reason, "circuit opened")
         }
         Some((from, to @ State::HalfOpen)) => {
-            tracing::info!(circuit, pod, netns, %from, %to, reason, "circuit half-open")
+            tracing::info!(circuit, name, pod, netns, %from, %to, reason, "circuit half-open")
         }
         Some((from, to @ State::Closed)) => {
-            tracing::info!(circuit, pod, netns, %from, %to, reason, "circuit closed")
+            tracing::info!(circuit, name, pod, netns, %from, %to, reason, "circuit closed")
         }
         None if event.kind == EventKind::Control => tracing::info!(circuit, "{reason}"),
-        None => tracing::warn!(circuit, pod, "{reason}"),
+        None => tracing::warn!(circuit, name, pod, "{reason}"),
     }
 }

@@ -1,6 +1,6 @@
 //! The control loop's dealings with the hooks: it writes their rules, and collects their counts.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, sync::Arc};
 
 use aya::maps::MapError;
 use breaker_core::{Event, Rule, Scope, Tables, Time};
@@ -13,7 +13,7 @@ use crate::{
     api::EventKind,
     bpf::{Maps, Settings},
     clock,
-    routes::Catalog,
+    routes::{Catalog, Endpoint},
     snapshot,
 };
 
@@ -46,7 +46,7 @@ impl Kernel {
             };
             let written = self.maps.set_rule(at, scope, &rule);
             self.check(written, journal);
-            if rule.open_until.or(rule.held_until).is_some() {
+            if rule.open_until.or(rule.held_until).is_some() || rule.steer_to.is_some() {
                 self.refusals.open(at, || catalog.owner(tables.endpoints_at(at)).cloned());
             }
         }
@@ -71,6 +71,15 @@ impl Kernel {
     pub fn has_lost_reports(&mut self) -> bool {
         let lost = self.maps.vitals().lost_events;
         std::mem::replace(&mut self.lost_reports, lost) != lost
+    }
+
+    /// Where no connection was seen to begin, the port has to tell.
+    pub fn speaks_tls(&self, at: SocketAddr) -> bool {
+        self.maps.speaks_tls(at).unwrap_or(at.port() == 443)
+    }
+
+    pub fn count_freed(&mut self, at: SocketAddr, owner: impl FnOnce() -> Option<Arc<Endpoint>>) {
+        self.refusals.open(at, owner).freed_by_agent += 1;
     }
 
     pub fn collect(&mut self, catalog: &Catalog) {

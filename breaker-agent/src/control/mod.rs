@@ -18,7 +18,7 @@ use std::{
 
 use breaker_core::{
     Cause, EndpointId, Event as Fact, Model, Plan, PodId, Scope, State, Subject, SuccessCounts,
-    Successes, Time, Transition, address_reports,
+    Successes, Time, Transition, address_reports, watch,
 };
 use journal::{Entry, Journal};
 use kernel::Kernel;
@@ -29,7 +29,6 @@ use crate::{
     api::{Done, EventKind},
     bpf::{self, LEASE, Maps, Report, Reports, RingBuffers, Settings},
     clock::{self, Moment},
-    config::Host,
     english,
     event::{Event, Events},
     net,
@@ -118,13 +117,26 @@ impl Control {
     /// Says whether more may be waiting.
     fn take_reports(&mut self, reports: &mut Option<Reports>) -> bool {
         for _ in 0..BATCH {
-            let Some((report, at)) = reports.as_mut().and_then(Reports::pop) else { return false };
-            match report {
-                // The agent was frozen, and an outage from back then may be long over.
-                _ if clock::now().since(at) > LEASE => self.step(Fact::HandshakesLost),
-                Report::Handshake(fact) => self.step(fact),
-                Report::Refused(address, pod) => self.on_pod_refused(address, pod),
+            // A name comes before the failures of the addresses that it gave.
+            if let Some(answer) = reports.as_mut().and_then(Reports::pop_answer) {
+                answer.into_iter().for_each(|fact| self.step(fact));
+            } else if !self.take_report(reports) {
+                return false;
             }
+        }
+        // However many answers there are, the other reports get their turn.
+        self.take_report(reports);
+        true
+    }
+
+    /// Says whether there was one.
+    fn take_report(&mut self, reports: &mut Option<Reports>) -> bool {
+        let Some((report, at)) = reports.as_mut().and_then(Reports::pop) else { return false };
+        match report {
+            // The agent was frozen, and an outage from back then may be long over.
+            _ if clock::now().since(at) > LEASE => self.step(Fact::HandshakesLost),
+            Report::Model(fact) => self.step(fact),
+            Report::Refused(address, pod) => self.on_pod_refused(address, pod),
         }
         true
     }
@@ -148,6 +160,11 @@ impl Control {
                 let successes = self.counts().of_handshakes(address, Scope::Shared);
                 self.step(Fact::Rechecked { address, ending, took, successes });
             }
+            Event::Freed(address) => {
+                let owner =
+                    || self.catalog.owner(self.model.tables().endpoints_at(address)).cloned();
+                self.kernel.iter_mut().for_each(|kernel| kernel.count_freed(address, owner));
+            }
             Event::Pods(wanted) => {
                 for fact in self.pods.replace(wanted) {
                     if let Some(kernel) = &mut self.kernel {
@@ -168,6 +185,16 @@ impl Control {
             }
             Event::Flush(reply) => _ = reply.send(()),
             Event::Snapshot(reply) => _ = reply.send(Box::new(self.snapshot())),
+            Event::Watches(addresses, reply) => {
+                let (tables, now) = (self.model.tables(), clock::now());
+                let watched = addresses.into_iter().filter_map(|(at, scope)| {
+                    Some((
+                        (at, scope),
+                        (watch(tables, at, scope, now)?, self.kernel.as_ref()?.speaks_tls(at)),
+                    ))
+                });
+                _ = reply.send(watched.collect());
+            }
         }
     }
 
@@ -228,7 +255,7 @@ impl Control {
             }
         }
         plan.rotations.into_iter().for_each(|(id, rotation)| catalog.publish(id, rotation));
-        plan.rechecks.into_iter().for_each(|(at, timeout)| self.rechecks.set(at, timeout));
+        plan.rechecks.into_iter().for_each(|(at, recheck)| self.rechecks.set(at, recheck));
         for (at, fault) in plan.failed_handshakes {
             let owner = catalog.owner(tables.endpoints_at(at));
             catalog.stops_of(owner).failed_handshakes.count_fault(&fault);
@@ -243,6 +270,7 @@ impl Control {
             }
         }
         plan.transitions.into_iter().for_each(|transition| self.announce(transition));
+        plan.steering.into_iter().for_each(|(at, scope, to)| self.announce_steering(at, scope, to));
         self.check_routes(siblings);
     }
 
@@ -251,12 +279,15 @@ impl Control {
     }
 
     fn announce(&mut self, Transition { subject, from, to }: Transition) {
-        let (target, scope) = match subject {
-            Subject::Address(address, scope) => (address.to_string(), scope),
+        let about = match subject {
+            Subject::Address(address, scope) => self.entry_about(address, scope),
             Subject::Endpoint(id) => {
                 let Some(endpoint) = self.catalog.endpoint(id) else { return };
                 endpoint.state.transitions[to.state as usize].fetch_add(1, Relaxed);
-                (endpoint.target.clone(), Scope::Shared)
+                Entry {
+                    target: Some(endpoint.target.clone()),
+                    ..Entry::new(EventKind::Transition, String::new())
+                }
             }
         };
         let reason = match (to.state, english::cause(&to.cause)) {
@@ -264,11 +295,34 @@ impl Control {
             (_, cause) => cause,
         };
         self.journal.record(Entry {
-            target: Some(target),
-            caller: self.pods.names().who(scope),
             change: Some((from.into(), to.state.into())),
-            ..Entry::new(EventKind::Transition, reason)
+            reason,
+            ..about
         });
+    }
+
+    fn announce_steering(&mut self, at: SocketAddr, scope: Scope, to: Option<SocketAddr>) {
+        let watch = watch(self.model.tables(), at, scope, clock::now());
+        if self.kernel.is_some() && watch.is_some_and(|it| it.enforced) {
+            let reason = to.map_or("its clients are no longer steered".into(), |to| {
+                format!("steering its clients to {to}")
+            });
+            self.journal.record(Entry {
+                kind: EventKind::Steering,
+                reason,
+                ..self.entry_about(at, scope)
+            });
+        }
+    }
+
+    /// A transition of an address, with no reason yet.
+    fn entry_about(&self, address: SocketAddr, scope: Scope) -> Entry {
+        Entry {
+            target: Some(address.to_string()),
+            names: self.model.tables().names_of(address.ip()).map(String::from).collect(),
+            caller: self.pods.names().who(scope),
+            ..Entry::new(EventKind::Transition, String::new())
+        }
     }
 
     fn on_pod_refused(&mut self, address: SocketAddr, pod: PodId) {
@@ -285,11 +339,8 @@ impl Control {
             None | Some(Cause::Initial) => "its circuit was open".into(),
             Some(cause) => english::cause(&cause),
         };
-        self.journal.record(Entry {
-            target: Some(address.to_string()),
-            caller: self.pods.names().who(scope),
-            ..Entry::new(EventKind::Refusal, format!("refused a connection: {why}"))
-        });
+        let (kind, reason) = (EventKind::Refusal, format!("refused a connection: {why}"));
+        self.journal.record(Entry { kind, reason, ..self.entry_about(address, scope) });
     }
 
     fn configure(&mut self) {
@@ -302,9 +353,10 @@ impl Control {
     fn on_resolved(&mut self, host: String) {
         let endpoints = self.catalog.endpoints_named(&host);
         let answers = endpoints.map(|it| (it.id, it.connector.addresses())).collect();
-        match &self.catalog.config.kernel.api_server {
-            Some((Host::Name(api_server), _)) if *api_server == host => self.configure(),
-            _ => self.move_addresses(Fact::Resolved(answers)),
+        if self.catalog.config.kernel.never_refuse.names.iter().any(|it| it.name == host) {
+            self.configure();
+        } else {
+            self.move_addresses(Fact::Resolved(answers));
         }
     }
 

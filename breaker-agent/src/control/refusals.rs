@@ -1,4 +1,4 @@
-//! Adds up what the kernel refused. The hooks count by address, and addresses come and go, so their
+//! Adds up what the kernel refused, steered and freed. The hooks count by address, and addresses come and go, so their
 //! counts are moved into the totals of the upstream that has the address at the time.
 
 use std::{
@@ -17,6 +17,7 @@ use crate::{
     bpf::Maps,
     clock,
     routes::{Catalog, Endpoint},
+    snapshot::Tally,
 };
 
 pub struct Refusals {
@@ -26,10 +27,12 @@ pub struct Refusals {
     pub complete_since: Time,
 }
 
-struct Collected {
+pub struct Collected {
     /// `None` for a discovered address.
     owner: Option<Arc<Endpoint>>,
     so_far: Counters,
+    /// Connections that the agent cut itself.
+    pub freed_by_agent: u64,
 }
 
 impl Refusals {
@@ -37,9 +40,13 @@ impl Refusals {
         Self { addresses: HashMap::new(), complete_since: now }
     }
 
-    pub fn open(&mut self, at: SocketAddr, owner: impl FnOnce() -> Option<Arc<Endpoint>>) {
-        let first = || Collected { owner: owner(), so_far: Counters::default() };
-        self.addresses.entry(at).or_insert_with(first);
+    pub fn open(
+        &mut self,
+        at: SocketAddr,
+        owner: impl FnOnce() -> Option<Arc<Endpoint>>,
+    ) -> &mut Collected {
+        let first = || Collected { owner: owner(), so_far: Counters::default(), freed_by_agent: 0 };
+        self.addresses.entry(at).or_insert_with(first)
     }
 
     /// Call it before the address leaves the kernel's maps.
@@ -67,10 +74,11 @@ impl Refusals {
         }
     }
 
-    /// How often each address was refused, and would have been.
-    pub fn by_address(&self) -> impl Iterator<Item = (SocketAddr, (u64, u64))> {
+    pub fn by_address(&self) -> impl Iterator<Item = (SocketAddr, Tally)> {
         self.addresses.iter().map(|(&at, it)| {
-            (at, (it.refused(), it.so_far.would_refuse + it.so_far.xdp_would_reset))
+            let Counters { would_refuse, xdp_would_reset, steered, freed, .. } = it.so_far;
+            let would_refuse = would_refuse + xdp_would_reset;
+            (at, Tally { refused: it.refused(), would_refuse, steered, freed })
         })
     }
 }
@@ -81,7 +89,8 @@ impl Collected {
     }
 
     fn update(&mut self, at: SocketAddr, maps: &Maps, catalog: &Catalog) {
-        let (refused_before, now) = (self.refused(), maps.counters(at, Scope::Shared));
+        let (refused_before, mut now) = (self.refused(), maps.counters(at, Scope::Shared));
+        now.freed += self.freed_by_agent;
         let before = std::mem::replace(&mut self.so_far, now);
         let add = |total: &AtomicU64, now: u64, before: u64| {
             total.fetch_add(now.saturating_sub(before), Relaxed)
@@ -92,6 +101,8 @@ impl Collected {
         add(&stops.connect.wrongly, now.would_refuse_wrongly, before.would_refuse_wrongly);
         add(&stops.xdp.stopped, now.xdp_reset, before.xdp_reset);
         add(&stops.xdp.would_stop, now.xdp_would_reset, before.xdp_would_reset);
+        add(&stops.steered, now.steered, before.steered);
+        add(&stops.freed, now.freed, before.freed);
         if let Some(endpoint) = &self.owner {
             add(&endpoint.state.refused, self.refused(), refused_before);
         }

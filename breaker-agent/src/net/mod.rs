@@ -20,4 +20,4 @@ pub use failure::Failure;
 pub use metered::{Drain, Meter, Metered, Peer};
 pub use name::{Answer, Name};
 pub use sender::Sender;
-pub use tls::Offer;
+pub use tls::{Offer, client_hello};

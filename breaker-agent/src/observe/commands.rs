@@ -72,12 +72,17 @@ async fn send(
     effect: &str,
 ) -> Result<(String, BTreeSet<SocketAddr>), Denial> {
     let before = events.snapshot().await;
-    let selection = select(&before.catalog, target).map_err(|why| (StatusCode::NOT_FOUND, why))?;
+    let selection = select(&before.catalog, &before.tables, target)
+        .map_err(|why| (StatusCode::NOT_FOUND, why))?;
     let name = &selection.name;
     let endpoints = selection.endpoints.iter().map(|(_, endpoint)| Target::Endpoint(endpoint.id));
-    let checked = endpoints.chain(selection.address.map(Target::Address)).map(|target| {
-        before.tables.check(target, command).map(|()| breaker_core::Event::Command(target, command))
-    });
+    let checked =
+        endpoints.chain(selection.bare.iter().copied().map(Target::Address)).map(|target| {
+            before
+                .tables
+                .check(target, command)
+                .map(|()| breaker_core::Event::Command(target, command))
+        });
     let commands = checked.collect::<Result<_, _>>().map_err(|error| match error {
         CommandError::NeverRefused => (
             StatusCode::CONFLICT,
@@ -87,6 +92,10 @@ async fn send(
             (StatusCode::NOT_FOUND, format!("{name} has no circuit, so this agent does not refuse it"))
         }
     })?;
+    if selection.endpoints.is_empty() && selection.bare.is_empty() {
+        let why = format!("no address of {name} has a circuit; add a port to name them all");
+        return Err((StatusCode::NOT_FOUND, why));
+    }
     let message = format!("{name} {effect}");
     events.send(Event::Command(commands, message.clone())).await;
     Ok((message, selection.addresses(&before.tables)))
@@ -97,7 +106,11 @@ fn limits_of_force(snapshot: &Snapshot, addresses: &BTreeSet<SocketAddr>) -> Opt
     if !snapshot.is_enforcing() {
         return Some("Enforcement is off, so nothing is stopped.".into());
     }
-    let is_refused = |at| snapshot.address_reports(at).any(|it| snapshot.is_refusing(&it));
+    let is_refused = |at| {
+        snapshot
+            .address_reports(at)
+            .any(|it| snapshot.is_refusing(&it) || snapshot.steered_to(&it).is_some())
+    };
     let let_by = addresses.iter().filter(|&&at| !is_refused(at));
     let let_by: Vec<_> = let_by.take(8).map(SocketAddr::to_string).collect();
     (!let_by.is_empty() && snapshot.kernel.is_some()).then(|| {

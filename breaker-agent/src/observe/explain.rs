@@ -10,19 +10,27 @@ use std::{
 use breaker_core::{Circuit, Time, endpoint_report};
 
 use super::status::circuit;
-use crate::{api, bpf, clock::Moment, english, routes::Selection, snapshot::Snapshot};
+use crate::{
+    api, bpf,
+    clock::Moment,
+    english,
+    routes::Selection,
+    snapshot::{Snapshot, Tally},
+};
 
 const CALLERS_SHOWN: usize = 50;
 
 pub fn explain(snapshot: &Snapshot, selection: &Selection<'_>) -> api::Explanation {
     let Snapshot { moment, tables, catalog, condition, kernel, .. } = snapshot;
     let addresses = selection.addresses(tables);
-    let behind_address = selection.address.into_iter().flat_map(|at| tables.endpoints_at(at));
+    let behind_address = selection.bare.iter().flat_map(|&at| tables.endpoints_at(at));
     let endpoints = selection.endpoints.iter().map(|(_, it)| it.id).chain(behind_address);
     let mut circuits: Vec<_> = endpoints
         .filter_map(|id| {
             Some(api::Explained {
                 target: catalog.endpoint(id)?.target.clone(),
+                names: Vec::new(),
+                steered_to: None,
                 caller: api::Who::default(),
                 circuit: circuit(&endpoint_report(tables, id, moment.now)?, moment),
                 refusing: false,
@@ -30,12 +38,13 @@ pub fn explain(snapshot: &Snapshot, selection: &Selection<'_>) -> api::Explanati
             })
         })
         .collect();
-    let (mut refused, mut would_stop) = (0, 0);
+    let total = |part: fn(Tally) -> u64| addresses.iter().map(|&at| part(snapshot.tally(at))).sum();
+    let (refused, would_stop): (u64, u64) = (total(|it| it.refused), total(|it| it.would_refuse));
     for &address in &addresses {
-        let counts = snapshot.refusals(address);
-        (refused, would_stop) = (refused + counts.0, would_stop + counts.1);
         circuits.extend(snapshot.address_reports(address).map(|it| api::Explained {
             target: address.to_string(),
+            names: snapshot.names_of(address),
+            steered_to: snapshot.steered_to(&it),
             caller: snapshot.pods.who(it.scope),
             circuit: circuit(&it.report, moment),
             refusing: snapshot.is_refusing(&it),
@@ -57,6 +66,8 @@ pub fn explain(snapshot: &Snapshot, selection: &Selection<'_>) -> api::Explanati
         rejected: proxies.values().map(|proxy| proxy.stopped.load(Relaxed)).sum(),
         would_stop: would_stop
             + proxies.values().map(|proxy| proxy.would_stop.load(Relaxed)).sum::<u64>(),
+        steered: total(|it| it.steered),
+        freed: total(|it| it.freed),
         circuits,
         callers: callers(snapshot, &addresses),
     }

@@ -93,7 +93,10 @@ fn of_agent(out: &mut Exposition, snapshot: &Snapshot, dropped_events: u64) {
     for (part, name) in parts {
         out.add(&[("part", name)], condition.troubles.contains_key(&part).into());
     }
-    out.family("breaker_dropped_total", "Log lines and outcomes that found their queue full.");
+    let help = "Log lines, outcomes and DNS answers that found their queue full.";
+    out.family("breaker_dropped_total", help);
+    let lost_answers = snapshot.kernel.as_ref().map_or(0, |it| it.vitals.lost_dns_answers);
+    out.add(&[("queue", "dns_answers")], lost_answers);
     out.add(&[("queue", "log")], logging::dropped_lines());
     out.add(&[("queue", "outcomes")], dropped_events);
 }
@@ -135,6 +138,11 @@ fn of_upstreams(out: &mut Exposition, snapshot: &Snapshot) {
     by_layer("breaker_would_reject_total", help, |it| &it.would_stop);
     let help = "Let by only because enforcement is off, and then successful.";
     by_layer("breaker_would_reject_wrongly_total", help, |it| &it.wrongly);
+
+    out.family("breaker_steered_total", "Connects that the kernel sent to another address.");
+    all.clone().for_each(|(name, it)| out.add(&[("upstream", name)], it.steered.load(Relaxed)));
+    out.family("breaker_freed_total", "Waiting, stalled and unanswered connections that were cut.");
+    all.clone().for_each(|(name, it)| out.add(&[("upstream", name)], it.freed.load(Relaxed)));
 
     let help = "Direct clients' handshakes that failed or stayed pending.";
     out.family("breaker_handshake_failures_total", help);

@@ -136,7 +136,7 @@ impl Router {
                     serde_urlencoded::from_str(query).map_err(bad_request)?;
                 let _turn = self.pages.lock().await;
                 let snapshot = events.snapshot().await;
-                let selection = select(&snapshot.catalog, &target);
+                let selection = select(&snapshot.catalog, &snapshot.tables, &target);
                 json(&explain(&snapshot, &selection.map_err(|why| (StatusCode::NOT_FOUND, why))?))
             }
             _ => return Err((StatusCode::NOT_FOUND, "no such route; try /api/status".into())),

@@ -4,7 +4,13 @@ use std::{collections::HashSet, net::SocketAddr, sync::atomic::Ordering::Relaxed
 
 use breaker_core::{Report, Scope, endpoint_report};
 
-use crate::{api, clock::Moment, english, routes::Listed, snapshot::Snapshot};
+use crate::{
+    api,
+    clock::Moment,
+    english,
+    routes::Listed,
+    snapshot::{Snapshot, Tally},
+};
 
 pub fn status(snapshot: &Snapshot) -> api::Status {
     let Snapshot { moment, tables, catalog, condition, pods, .. } = snapshot;
@@ -71,16 +77,20 @@ fn upstream(snapshot: &Snapshot, listed: &Listed) -> api::Upstream {
 fn address(snapshot: &Snapshot, address: SocketAddr) -> impl Iterator<Item = api::Address> {
     snapshot.address_reports(address).map(move |it| {
         // The hooks count for the address as a whole. `status TARGET` has each caller's share.
-        let (refused, would_refuse) =
-            if it.scope == Scope::Shared { snapshot.refusals(address) } else { (0, 0) };
+        let Tally { refused, would_refuse, steered, freed } =
+            if it.scope == Scope::Shared { snapshot.tally(address) } else { Tally::default() };
         api::Address {
             address,
+            names: snapshot.names_of(address),
             caller: snapshot.pods.who(it.scope),
             circuit: circuit(&it.report, &snapshot.moment),
             refusing: snapshot.is_refusing(&it),
             set_aside: false,
             refused,
             would_refuse,
+            steered_to: snapshot.steered_to(&it),
+            steered,
+            freed,
         }
     })
 }

@@ -58,8 +58,10 @@ impl Catalog {
 
     fn fill(mut self, before: Option<&Self>) -> Self {
         let config = self.config.clone();
-        if let Some((Host::Name(host), _)) = &config.kernel.api_server {
-            self.add_name(host, before);
+        for pattern in
+            config.kernel.never_refuse.names.iter().filter(|it| !it.name.starts_with('*'))
+        {
+            self.add_name(&pattern.name, before);
         }
         for upstream in &config.upstreams {
             self.add_upstream(upstream, before);
@@ -148,13 +150,15 @@ impl Catalog {
                 id: upstream.id,
                 min_pool_size,
                 max_open,
+                steer: config.steer,
                 endpoints: endpoints.collect(),
             }
         };
         let mut never_refuse = kernel.never_refuse.clone();
-        if let Some((Host::Name(host), port)) = &kernel.api_server {
-            let range = |ip: IpAddr| Range { network: ip.into(), port: *port };
-            never_refuse.0.extend(self.names[host].0.ips().into_iter().map(range));
+        for pattern in &kernel.never_refuse.names {
+            let range = |ip: IpAddr| Range { network: ip.into(), port: pattern.port };
+            let ips = self.names.get(&pattern.name).into_iter().flat_map(|(name, _)| name.ips());
+            never_refuse.ranges.extend(ips.map(range));
         }
         Layout {
             upstreams: self.listed.iter().map(upstream_spec).collect(),
@@ -163,6 +167,7 @@ impl Catalog {
             never_refuse,
             quorum: per_pod.then_some(kubernetes.quorum),
             gateway,
+            steer_within_names: kernel.steer_within_names,
         }
     }
 

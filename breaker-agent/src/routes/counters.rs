@@ -67,6 +67,8 @@ pub struct Stops {
     pub connect: Layer,
     pub xdp: Layer,
     pub failed_handshakes: Outcomes,
+    pub steered: AtomicU64,
+    pub freed: AtomicU64,
 }
 
 #[derive(Debug, Default)]

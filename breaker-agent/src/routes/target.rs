@@ -10,29 +10,34 @@ use super::{
 };
 use crate::config::{Environment, Host, Location, nearest, redact};
 
-/// An address, or some endpoints with their addresses.
+/// Some addresses, or some endpoints with their addresses.
 pub struct Selection<'a> {
     /// The target, tidied and without credentials.
     pub name: String,
-    pub address: Option<SocketAddr>,
+    /// The addresses that were named apart from any endpoint.
+    pub bare: Vec<SocketAddr>,
     pub endpoints: Vec<(&'a Listed, &'a Arc<Endpoint>)>,
 }
 
 impl Selection<'_> {
     pub fn addresses(&self, tables: &Tables) -> BTreeSet<SocketAddr> {
         let listed = self.endpoints.iter().flat_map(|(_, it)| tables.addresses_of(it.id));
-        listed.copied().chain(self.address).collect()
+        listed.chain(&self.bare).copied().collect()
     }
 }
 
 /// Besides `name`, `name:url` and `ip:port`, takes what an application's error message shows: a
 /// bare URL or host. The error is a sentence for the operator.
-pub fn select<'a>(catalog: &'a Catalog, target: &str) -> Result<Selection<'a>, String> {
+pub fn select<'a>(
+    catalog: &'a Catalog,
+    tables: &Tables,
+    target: &str,
+) -> Result<Selection<'a>, String> {
     let target = target.trim();
     if let Ok(address) = target.parse::<SocketAddr>() {
         let address = SocketAddr::new(address.ip().to_canonical(), address.port());
         let (name, endpoints) = (address.to_string(), Vec::new());
-        return Ok(Selection { name, address: Some(address), endpoints });
+        return Ok(Selection { name, bare: vec![address], endpoints });
     }
     let locate = |text: &str| Location::parse(&redact(text), &Environment::default()).ok();
     let (name, url) =
@@ -56,13 +61,33 @@ pub fn select<'a>(catalog: &'a Catalog, target: &str) -> Result<Selection<'a>, S
     if endpoints.is_empty() {
         endpoints.extend(catalog.endpoints().filter(by_host));
     }
+    if endpoints.is_empty()
+        && let Some(bare) = learnt(tables, place.as_ref(), target)
+    {
+        return Ok(Selection { name: redact(target), bare, endpoints });
+    }
     if endpoints.is_empty() {
         let known = catalog.endpoints().flat_map(|(listed, it)| [&*listed.config.name, &it.target]);
         let hint = nearest(&redact(target), known).map_or(
-            "a target is a name, name:url or ip:port, as `status` lists them".into(),
+            "a target is a name, name:url, ip:port or a host name, as `status` lists them".into(),
             |name| format!("did you mean {name}?"),
         );
         return Err(format!("no upstream or endpoint is called {:?}; {hint}", redact(target)));
     }
-    Ok(Selection { name: redact(target), address: None, endpoints })
+    Ok(Selection { name: redact(target), bare: Vec::new(), endpoints })
+}
+
+/// The addresses of a name that a guarded program has looked up. Without a port, these are the
+/// ones that have a circuit.
+fn learnt(tables: &Tables, place: Option<&Location>, target: &str) -> Option<Vec<SocketAddr>> {
+    let (name, port) = match place {
+        Some(Location { host: Host::Name(name), port, .. }) => (name.clone(), Some(*port)),
+        _ => (target.to_lowercase(), None),
+    };
+    let ips: BTreeSet<_> = tables.addresses_named(name.trim_end_matches('.')).collect();
+    let on_ports = |&ip| match port {
+        Some(port) => vec![SocketAddr::new(ip, port)],
+        None => tables.circuits_at(ip).collect(),
+    };
+    (!ips.is_empty()).then(|| ips.iter().flat_map(on_ports).collect())
 }

@@ -1,6 +1,7 @@
-//! The parts that look at the world and send events: DNS, probes, rechecks, pods and the config
-//! file. None of them decides anything about a circuit.
+//! The parts that look at the world and send events: DNS, probes, rechecks, established
+//! connections, pods and the config file. None of them decides anything about a circuit.
 
+pub mod connections;
 mod dns;
 mod file;
 mod pods;

@@ -1,7 +1,7 @@
-//! The agent's own dials to addresses that handshakes hold open.
+//! The agent's own dials to addresses that are open, or suspected of being down.
 //!
 //! Without them, recovery waits for a client to come by after the backoff. A recheck is only the
-//! first half of a TCP handshake.
+//! first half of a TCP handshake, unless the server has been silent. Then it has to answer.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -9,13 +9,17 @@ use std::{
     time::Duration,
 };
 
-use breaker_core::{Ending, Time};
-use tokio::{task::spawn_local, time::Instant};
+use breaker_core::{Answer, Ending, Recheck, Time};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    task::spawn_local,
+    time::Instant,
+};
 
 use crate::{
     clock,
     event::{Event, Events},
-    net::{Dialer, Failure},
+    net::{Dialer, Failure, client_hello},
     timer::within,
 };
 
@@ -28,12 +32,14 @@ const SHARE: Duration = Duration::from_micros(12_500);
 /// A dial outlasts a short `connect_timeout`, so that a slow link is not taken for a dead one. The
 /// upper bound limits the sockets that wait at once.
 const LIFETIME: (Duration, Duration) = (Duration::from_secs(4), Duration::from_secs(10));
+/// An HTTP server answers this without doing any work, and most others with an error or by closing.
+const PLAIN_REQUEST: &[u8] = b"OPTIONS * HTTP/1.0\r\nUser-Agent: breaker-agent\r\n\r\n";
 
 pub struct Rechecks {
     dialer: Dialer,
     events: Events,
-    /// When each address is next due, and how long its dials may take.
-    wanted: HashMap<SocketAddr, (Time, Duration)>,
+    /// When each address is next due, and what its dials have to show.
+    wanted: HashMap<SocketAddr, (Time, Recheck)>,
     queue: BTreeSet<(Time, SocketAddr)>,
     not_before: Time,
 }
@@ -44,13 +50,13 @@ impl Rechecks {
         Self { dialer, events, wanted, queue, not_before }
     }
 
-    /// Starts dialling an address at once, given its `connect_timeout`, or stops with `None`.
-    pub fn set(&mut self, address: SocketAddr, connect_timeout: Option<Duration>) {
+    /// Starts dialling an address at once, or stops with `None`.
+    pub fn set(&mut self, address: SocketAddr, recheck: Option<Recheck>) {
         if let Some((due, _)) = self.wanted.remove(&address) {
             self.queue.remove(&(due, address));
         }
-        if let Some(timeout) = connect_timeout {
-            self.schedule(address, clock::now(), timeout.clamp(LIFETIME.0, LIFETIME.1));
+        if let Some(recheck) = recheck {
+            self.schedule(address, clock::now(), recheck);
         }
     }
 
@@ -58,11 +64,29 @@ impl Rechecks {
     pub fn dial_due(&mut self, now: Time) -> Option<Time> {
         if self.next_due()? <= now {
             let (_, address) = self.queue.pop_first()?;
-            let (_, lifetime) = self.wanted[&address];
+            let (_, recheck) = self.wanted[&address];
             let round = SHARE.saturating_mul(self.wanted.len() as u32).max(INTERVAL);
-            self.schedule(address, now + round, lifetime);
+            let (dialer, events) = (self.dialer.clone(), self.events.clone());
+            let gap = match recheck {
+                Recheck::Handshake(timeout) => {
+                    spawn_local(dial(
+                        dialer,
+                        address,
+                        timeout.clamp(LIFETIME.0, LIFETIME.1),
+                        events,
+                    ));
+                    round
+                }
+                // One at a time is enough, since a server that wakes answers the one that waits.
+                // More would fill its backlog.
+                Recheck::Answer { tls, within } => {
+                    let lifetime = within.max(LIFETIME.0);
+                    spawn_local(ask(dialer, address, tls, lifetime, events));
+                    round.max(lifetime)
+                }
+            };
+            self.schedule(address, now + gap, recheck);
             self.not_before = now + SPACING;
-            spawn_local(dial(self.dialer.clone(), address, lifetime, self.events.clone()));
         }
         self.next_due()
     }
@@ -71,8 +95,8 @@ impl Rechecks {
         self.queue.first().map(|&(due, _)| due.max(self.not_before))
     }
 
-    fn schedule(&mut self, address: SocketAddr, due: Time, lifetime: Duration) {
-        self.wanted.insert(address, (due, lifetime));
+    fn schedule(&mut self, address: SocketAddr, due: Time, recheck: Recheck) {
+        self.wanted.insert(address, (due, recheck));
         self.queue.insert((due, address));
     }
 }
@@ -89,4 +113,25 @@ async fn dial(dialer: Dialer, address: SocketAddr, lifetime: Duration, events: E
             Some(Err(_)) => Ending::Void,
         };
     events.send(Event::Rechecked { address, ending, took: started.elapsed() }).await;
+}
+
+async fn ask(dialer: Dialer, address: SocketAddr, tls: bool, lifetime: Duration, events: Events) {
+    let mut unless_answered = Answer::NoConnection;
+    let exchange = async {
+        let connected = dialer.connect(address).await;
+        let mut stream = match connected.map_err(|error| Failure::of_connect(&error, address)) {
+            Ok(stream) => stream,
+            Err(Failure::Refused) => return Answer::Came,
+            Err(Failure::Unreachable(_) | Failure::ConnectTimeout) => return Answer::NoConnection,
+            Err(_) => return Answer::Void,
+        };
+        unless_answered = Answer::Missing;
+        let request = if tls { client_hello(address.ip()) } else { PLAIN_REQUEST.into() };
+        if stream.write_all(&request).await.is_ok() {
+            _ = stream.read_u8().await;
+        }
+        Answer::Came
+    };
+    let answer = within(lifetime, exchange).await.unwrap_or(unless_answered);
+    events.send(Event::Model(breaker_core::Event::Asked { address, answer }, None)).await;
 }

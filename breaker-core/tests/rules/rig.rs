@@ -59,6 +59,7 @@ pub fn layout(policies: &[Policy]) -> Layout {
             id: UpstreamId(0),
             min_pool_size: 1,
             max_open: None,
+            steer: false,
             endpoints,
         }],
         defaults: policy(),

@@ -2,7 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use crate::{agent::Agent, api, english::count, observe};
+use crate::{
+    agent::Agent,
+    api,
+    english::{count, named},
+    observe,
+};
 
 const MAX_LINES: usize = 10;
 
@@ -37,13 +42,15 @@ pub async fn summary(agent: &Agent) -> Vec<String> {
     }
     let discovered = status.discovered.iter().map(|address| (address, String::new()));
     let mut first_refused = None;
-    for (address, name) in listed.into_values().chain(discovered).filter(|(it, _)| it.refused > 0) {
-        let (at, refused) = (address.address, count(address.refused, "connection"));
-        lines.push(format!(
-            "refused {refused} to {at}{name}: {}",
-            why(&at.to_string(), &address.circuit)
-        ));
-        first_refused.get_or_insert(at);
+    for (address, upstream) in listed.into_values().chain(discovered) {
+        let (at, name) = (address.address, named(address.address, &address.names));
+        let done =
+            [("refused", address.refused), ("freed", address.freed), ("steered", address.steered)];
+        for (verb, times) in done.into_iter().filter(|&(_, times)| times > 0) {
+            let why = why(&at.to_string(), &address.circuit);
+            lines.push(format!("{verb} {} to {name}{upstream}: {why}", count(times, "connection")));
+            first_refused.get_or_insert(at);
+        }
     }
     if lines.len() > MAX_LINES {
         let more = lines.split_off(MAX_LINES).len();
