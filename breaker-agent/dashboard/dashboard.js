@@ -10,7 +10,7 @@
  * @typedef {{enforcing: boolean, paused: boolean, version: string, now: string, started: string,
  *   config_error: string | null, problems: string[], cgroup: string | null, xdp: string[], http_control: boolean,
  *   upstreams: Upstream[], discovered: Address[]}} Status
- * @typedef {{id: number, at: string, kind: string, target?: string, pod?: string, netns?: number, from?: State, to?: State, reason: string}} Entry
+ * @typedef {{id: number, at: string, kind: string, target?: string, names?: string[], pod?: string, netns?: number, from?: State, to?: State, reason: string}} Entry
  * @typedef {{at: string, stopped: number, would_stop: number}} Sample
  *
  * One line of the table. `target` is what a command on it names.
@@ -188,7 +188,7 @@ function drawCircuits(status) {
   const all = groups(status);
   const wanted = part("filter").value.trim().toLowerCase();
   /** @param {Row} row */
-  const matches = (row) => `${row.target} ${row.who ?? ""}`.toLowerCase().includes(wanted);
+  const matches = (row) => `${row.target} ${row.name} ${row.who ?? ""}`.toLowerCase().includes(wanted);
   const rows = all.flatMap(([head, ...rest]) => {
     const kept = matches(head) ? rest : rest.filter(matches);
     return kept.length > 0 ? [head, ...kept] : [];
@@ -247,11 +247,11 @@ function drawRefusals(totals) {
 }
 
 function drawEvents() {
-  const shown = events.slice(-SHOWN_EVENTS).toReversed().map(({ at, kind, target, to, reason, ...caller }) => {
+  const shown = events.slice(-SHOWN_EVENTS).toReversed().map(({ at, kind, target, names, to, reason, ...caller }) => {
     const line = make("tr", "");
     line.append(
       make("td", "", new Date(at).toLocaleTimeString()),
-      make("td", "target", (target ?? "") + (who(caller) ? ` (${who(caller)})` : "")),
+      make("td", "target", named(target ?? "", names) + (who(caller) ? ` (${who(caller)})` : "")),
       to ? make("td", `state ${to}`, LABELS[to]) : make("td", "", kind),
       make("td", "why", reason),
     );

@@ -22,6 +22,8 @@ const TCP: u64 = 6;
 const UDP: u64 = 17;
 const UDP_HEADER: u32 = 8;
 const DNS_PORT: u64 = 53;
+/// A PostgreSQL client asks for TLS with this, and any server answers it at once.
+const POSTGRES_SSL_REQUEST: u64 = 0x0000_0008_04d2_162f;
 
 #[btf_map]
 static DNS_ANSWERS: RingBuf<DnsAnswer, { 128 * 1024 }> = RingBuf::new();
@@ -125,8 +127,9 @@ fn note_protocol(ctx: &SkBuffContext, socket: &bpf_sock, first_sequence: u32) ->
     word(ctx, header).filter(|&word| word as u32 == first_sequence)?;
     let payload = header + (word(ctx, header + 12)? >> 60) as u32 * 4;
     // A record of the handshake (22), in version 3.x, that holds a ClientHello (1).
-    let is_hello =
-        word(ctx, payload).is_some_and(|start| start >> 48 == 0x1603 && start >> 16 & 0xff == 1);
+    let is_hello = word(ctx, payload).is_some_and(|start| {
+        (start >> 48 == 0x1603 && start >> 16 & 0xff == 1) || start == POSTGRES_SSL_REQUEST
+    });
     // SAFETY: a reference is valid and aligned.
     let read = |word: &u32| unsafe { ptr::read_volatile(word) };
     let (ip6, port) = (&socket.dst_ip6, socket.dst_port);

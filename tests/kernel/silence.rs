@@ -43,6 +43,15 @@ fn an_unanswered_client_hello_trips_and_only_an_answer_closes_the_circuit() {
 }
 
 #[test]
+fn a_postgresql_clients_request_for_tls_counts_as_a_client_hello() {
+    let lab = Lab::new();
+    let (_server, agent) = (frozen(A), lab.agent(&discovering(POLICY, "")));
+    let mut stream = lab.connect(A, PATIENCE).unwrap();
+    stream.write_all(&[0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f]).unwrap();
+    agent.await_address(A, "open");
+}
+
+#[test]
 fn clients_that_give_up_on_a_frozen_server_are_heard_too() {
     let lab = Lab::new();
     let (_server, agent) = (frozen(TLS), lab.agent(&discovering(POLICY, "")));

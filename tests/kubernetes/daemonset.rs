@@ -9,7 +9,9 @@ const AGENT: &str = "-n breaker daemonset/breaker-agent";
 const SLEEP: &str = "sleep 3600";
 
 fn install(cluster: &Cluster, mut values: Value) {
-    values["config"]["circuit_breaker"] = json!({"enabled": true, "failure_threshold": 3, "reset_timeout": 600, "max_reset_timeout": 600});
+    let policy = &mut values["config"]["circuit_breaker"];
+    (policy["enabled"], policy["failure_threshold"]) = (true.into(), 3.into());
+    (policy["reset_timeout"], policy["max_reset_timeout"]) = (600.into(), 600.into());
     let (chart, values) = (
         repository("deploy/helm/breaker-agent"),
         cluster.write("values.json", &values.to_string()),
@@ -126,4 +128,18 @@ fn with_two_capabilities_it_guards_the_selected_pods_until_it_is_uninstalled() {
     cluster.sh("helm uninstall -n breaker breaker-agent");
     eventually("its pod is gone", || cluster.sh("kubectl get pods -n breaker -o name").is_empty());
     assert_eq!(cluster.dial("a", SERVER), Dial::Hung);
+}
+
+#[test]
+fn a_pods_download_from_a_server_that_has_vanished_is_freed() {
+    let cluster = Cluster::start();
+    install(&cluster, json!({"config": {"circuit_breaker": {"stall_timeout": 4}}}));
+    cluster.start_pods(&[json!({"name": "a"})], SLEEP);
+    await_enrolled(&cluster, &["default/a"]);
+    let server = SERVER.replace(':', " ");
+    cluster.sh(&format!(
+        "kubectl exec a -- sh -c '(sleep 600 | nc {server} >/tmp/out 2>&1 &); sleep 1'"
+    ));
+    cluster.filter("tcp dport 80 drop");
+    eventually("the agent has freed it", || cluster.status(AGENT)["discovered"][0]["freed"] == 1);
 }

@@ -19,6 +19,8 @@ echo '<!doctype html><a href="../../files/demo-1.0-py3-none-any.whl">demo</a>' >
 
 echo '{"name": "demo", "version": "1.0.0"}' > package/package.json
 tar -czf www/demo/-/demo-1.0.0.tgz package
+echo '{"name": "demo", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": {"name": "demo", "version": "1.0.0",
+  "dist": {"tarball": "http://'$ORIGIN'/demo/-/demo-1.0.0.tgz"}}}}' > www/demo/index.html
 
 printf '[package]\nname = "demo"\nversion = "1.0.0"\n' > demo-1.0.0/Cargo.toml
 touch demo-1.0.0/src/lib.rs
@@ -71,11 +73,11 @@ impl Lab {
     /// Has `env`, however it is wrapped, run a client in a new home, with none of this user's settings.
     pub fn fetch(&self, env: Command, client: &str, url: &str, settings: &str) -> Command {
         let (_, script) = FETCHERS.iter().find(|(name, _)| *name == client).unwrap();
-        self.script(
-            env,
-            &format!("export HOME=$(mktemp -d -p .) {settings}; cd $HOME; HOME=$PWD\n{script}"),
-            url,
-        )
+        self.in_new_home(env, &format!("export URL {settings}\n{script}"), url)
+    }
+
+    pub fn in_new_home(&self, env: Command, script: &str, url: &str) -> Command {
+        self.script(env, &format!("cd $(mktemp -d -p .); export HOME=$PWD\n{script}"), url)
     }
 
     fn script(&self, mut env: Command, script: &str, url: &str) -> Command {

@@ -14,16 +14,22 @@ use crate::{image, setup, target_dir};
 /// the stricter one about that.
 const BOOTS: [(&str, bool); 2] = [("6.1", true), ("6.12", false)];
 /// The modules of the kernel tests that are about the kernel. The rest are about HTTP.
-const SUITES: [&str; 6] = [
+const SUITES: [&str; 11] = [
     "hooks::",
     "discovery::",
     "xdp::",
     "privileges::",
+    "stalls::a_stalled_write",
+    "stalls::a_connection_that_answers",
+    "silence::a_postgresql",
+    "learnt_names::a_hostile",
+    "steering::a_failure_counts",
     "harm::a_clients_own",
     "harm::a_server_that_starts",
 ];
 const PROGRAMS: [&str; 7] = ["curl", "dash", "mount", "ip", "nft", "setpriv", "unshare"];
-const MODULES: [&str; 5] = ["veth", "nf_tables", "nft_reject_inet", "nft_quota", "crc32c_generic"];
+const MODULES: [&str; 6] =
+    ["veth", "nf_tables", "nft_reject_inet", "nft_quota", "crc32c_generic", "tcp_diag"];
 /// `init` prints it if the tests passed.
 const PASSED: &str = "kernel tests exited with 0";
 

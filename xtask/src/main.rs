@@ -74,7 +74,15 @@ fn main() -> Result<()> {
             lab(sh, &build_debug(sh)?, "demo", &[])
         }
         Task::Bench(passed) => {
-            setup::packages(sh, &[setup::LAB, setup::CLIENTS, &["haproxy", "wrk"]].concat())?;
+            setup::packages(
+                sh,
+                &[
+                    setup::LAB,
+                    setup::CLIENTS,
+                    &["default-jdk-headless", "golang-go", "haproxy", "postgresql", "wrk"],
+                ]
+                .concat(),
+            )?;
             lab(sh, &build_release(sh)?, "bench", &passed.arguments)
         }
         Task::Soak(passed) => {

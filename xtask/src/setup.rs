@@ -27,6 +27,7 @@ const PROGRAMS: &[(&str, &str)] = &[
     ("qemu-system-x86", "qemu-system-x86_64"),
     ("xz-utils", "xz"),
     ("kmod", "depmod"),
+    ("golang-go", "go"),
 ];
 
 /// The words to put before a command, and before its `NAME=value`s, to run it as root.

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod circuit;
+mod connections;
 mod evidence;
 mod pods;
 mod pools;

@@ -39,6 +39,8 @@ enum Step {
     /// The command is given for X or else for the endpoint, and a force lasts this long.
     Command(bool, fn(Time) -> Command, f64),
     ReplacePod(u64),
+    /// A connection of one of the callers stalls.
+    Stall(u64),
 }
 
 fn observation() -> impl Strategy<Value = Observation> {
@@ -85,6 +87,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         1 => subsequence(vec![X, Y], 0..=2).prop_map(Step::Resolve),
         1 => command.prop_map(move |(address, which, lasts)| Step::Command(address, commands[which], lasts)),
         1 => (0..PODS).prop_map(Step::ReplacePod),
+        1 => (0..PODS).prop_map(Step::Stall),
     ];
     vec(step, 0..80)
 }
@@ -160,6 +163,11 @@ impl World {
             Step::Command(address, command, lasts) => {
                 let target = if address { Target::Address(X) } else { Target::Endpoint(A) };
                 self.rig.send(Event::Command(target, command(self.rig.now + secs(lasts))));
+            }
+            Step::Stall(id) => {
+                let (scope, since) = (self.scope(id), self.rig.now);
+                let connection = Connection { id, address: X, scope, since };
+                self.rig.send(Event::Stalled { connection, lapses: since + secs(30.0) });
             }
             Step::ReplacePod(id) => {
                 self.rig.send(Event::PodRemoved(PodId(id)));

@@ -13,6 +13,7 @@ config:
     reset_timeout: 3
     max_reset_timeout: 30
     recheck: true
+    stall_timeout: 20
   kernel:
     cgroup: pods
     discover: true
@@ -24,7 +25,8 @@ config:
   #     listen: 0.0.0.0:4000
   #     endpoints: [https://pypi.example.com]
 
-# false: only CAP_BPF and CAP_NET_ADMIN. Refused processes are then shown by id, not by name.
+# false: only CAP_BPF and CAP_NET_ADMIN. Refused processes are then shown by id, not by name, and
+# only stalled writers are freed, not readers or the clients of a silent server.
 privileged: true
 
 # The admin port: metrics, health checks and the dashboard.

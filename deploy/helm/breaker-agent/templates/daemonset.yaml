@@ -17,6 +17,8 @@ spec:
       priorityClassName: {{ quote .Values.priorityClassName }}
       # A Service named "breaker" would otherwise set variables such as BREAKER_PORT.
       enableServiceLinks: false
+      # Through their processes, the agent finds the pods' connections that wait on a dead server.
+      hostPID: {{ .Values.privileged }}
       containers:
         - name: agent
           image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}

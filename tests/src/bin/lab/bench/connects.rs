@@ -72,7 +72,8 @@ pub fn measure(report: &mut Report, rounds: usize) {
             );
         }
     }
-    bench.data(report, &listener);
+    bench.data(report, &listener, false, 1.01);
+    bench.data(report, &listener, true, 1.05);
     bench.refusals(report, 1);
     bench.refusals(report, 10_000);
     sched_setaffinity(THIS_THREAD, &every_cpu).unwrap();
@@ -117,8 +118,9 @@ impl Bench {
         medians
     }
 
-    fn data(&self, report: &mut Report, listener: &TcpListener) {
-        let _agent = self.lab.agent(&Lab::direct(&[SERVER], "", ""));
+    fn data(&self, report: &mut Report, listener: &TcpListener, names: bool, most: f64) {
+        let kernel = format!("[kernel]\ndiscover = true\nnames = {names}");
+        let _agent = self.lab.agent(&(Lab::policy("stall_timeout = 20") + &kernel));
         let [ours, theirs] = self.in_turns(|_, mut client| {
             client.connect(&address(SERVER).into()).unwrap();
             let (mut server, _) = listener.accept().unwrap();
@@ -130,8 +132,11 @@ impl Bench {
             }
             micros(start) / 4.0
         });
-        let what = "1 KiB there and back, once connected";
-        report.compare(what, "µs", ours, ("no agent", theirs), Target::Ratio(1.01));
+        let what = format!(
+            "1 KiB there and back, once connected, `names` {}",
+            if names { "on" } else { "off" }
+        );
+        report.compare(&what, "µs", ours, ("no agent", theirs), Target::Ratio(most));
     }
 
     /// A closed port resets one connect, and the client goes on until the hook refuses it.

@@ -10,7 +10,10 @@ use std::{
 use breaker_tests::{FETCHERS, Lab, Link, ORIGIN, Process, ms, together};
 use nix::sys::signal::Signal;
 
-use super::report::{Report, Target};
+use super::{
+    lookalikes,
+    report::{Report, Target},
+};
 
 const SERVER: &str = "192.0.2.10:80";
 const CROWD: &str = "crowd";
@@ -56,33 +59,35 @@ pub fn measure(report: &mut Report) -> bool {
     report.alone("Traffic is back after a 60 s outage", "s", vec![back], Target::AtMost(MARGIN));
     let mut harmless = back <= MARGIN;
     for ((name, _), results) in TROUBLES.iter().zip(results.chunks(clients.len() * 2)) {
-        let (mut failed, mut latest) = (0, f64::MIN);
-        for (client, pair) in clients.iter().zip(results.chunks(2)) {
-            let [(passed, ours), (passed_alone, alone)] = *pair else { unreachable!() };
-            let word = |passed| if passed { "passed" } else { "FAILED" };
-            eprintln!(
-                "{client}, {name}: {} in {ours:.1} s; alone, {} in {alone:.1} s",
-                word(passed),
-                word(passed_alone)
-            );
-            failed += u32::from(passed_alone && !passed);
-            latest = latest.max(if passed_alone { ours - alone } else { f64::MIN });
-        }
-        report.alone(
-            &format!("Through {name}: jobs that fail only with us"),
-            "jobs",
-            vec![failed.into()],
-            Target::AtMost(0.0),
-        );
-        report.alone(
-            &format!("Through {name}: the most that one ends later"),
-            "s",
-            vec![latest],
-            Target::AtMost(MARGIN),
-        );
-        harmless &= failed == 0 && latest <= MARGIN;
+        let pairs = results.chunks(2).map(|pair| [pair[0], pair[1]]);
+        harmless &= judge(report, &format!("Through {name}"), clients.iter().copied().zip(pairs));
     }
-    harmless
+    let lookalikes = lookalikes::measure();
+    assert!(lookalikes.iter().all(|(_, [_, alone])| alone.0), "{lookalikes:?}");
+    judge(report, "Connections that look stalled or silent", lookalikes.into_iter()) && harmless
+}
+
+/// Each job is given with whether it passed and its wall time, with the agent and without.
+fn judge<'a>(
+    report: &mut Report,
+    name: &str,
+    jobs: impl Iterator<Item = (&'a str, [(bool, f64); 2])>,
+) -> bool {
+    let (mut failed, mut latest) = (0, f64::MIN);
+    for (job, [(passed, ours), (passed_alone, alone)]) in jobs {
+        let [word, word_alone] =
+            [passed, passed_alone].map(|it| if it { "passed" } else { "FAILED" });
+        eprintln!("{name}, {job}: {word} in {ours:.1} s; alone, {word_alone} in {alone:.1} s");
+        failed += u32::from(passed_alone && !passed);
+        latest = latest.max(if passed_alone { ours - alone } else { f64::MIN });
+    }
+    let (failing, later) = (
+        format!("{name}: jobs that fail only with us"),
+        format!("{name}: the most that one ends later"),
+    );
+    report.alone(&failing, "jobs", vec![failed.into()], Target::AtMost(0.0));
+    report.alone(&later, "s", vec![latest], Target::AtMost(MARGIN));
+    failed == 0 && latest <= MARGIN
 }
 
 /// Whether the job passed, and its wall time.

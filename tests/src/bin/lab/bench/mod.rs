@@ -1,8 +1,11 @@
 //! The agent beside its peers. `docs/performance.md` has the method.
 
+mod clients;
 mod connects;
 mod harm;
 mod jobs;
+mod lookalikes;
+mod outages;
 mod peers;
 mod proxies;
 mod report;
@@ -34,13 +37,15 @@ enum Group {
     Scale,
     /// It takes 8 minutes, since npm needs that long to give up
     Jobs,
-    /// It takes 3 minutes, and fails if the agent harms a job
+    /// It takes 4 minutes, and fails if the agent harms a job
     Harm,
+    /// It takes 5 minutes, and fails if a client is told of an outage late
+    Outages,
 }
 
 pub fn run(options: &Options) {
     let (mut report, rounds) = (Report::default(), options.rounds.into());
-    let mut harmless = true;
+    let (mut harmless, mut prompt) = (true, true);
     for group in Group::value_variants() {
         if !options.groups.is_empty() && !options.groups.contains(group) {
             continue;
@@ -52,6 +57,7 @@ pub fn run(options: &Options) {
             Group::Scale => scale::measure(&mut report, rounds),
             Group::Jobs => jobs::measure(&mut report),
             Group::Harm => harmless = harm::measure(&mut report),
+            Group::Outages => prompt = outages::measure(&mut report),
         }
     }
     println!("{}", report.table());
@@ -59,4 +65,5 @@ pub fn run(options: &Options) {
         std::fs::write(path, report.chart()).unwrap();
     }
     assert!(harmless, "a job fared worse with the agent than without");
+    assert!(prompt, "a client was told of an outage late, or lost more than one connection");
 }
