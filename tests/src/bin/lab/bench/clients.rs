@@ -46,7 +46,7 @@ fn postgres_programs() -> String {
 pub fn serve(lab: &Lab, client: &str, at: &str, programs: &Path) -> Process {
     if client != PSQL {
         let root = lab.packages();
-        return lab.nginx(at, &format!("server {{ listen {at}; sendfile off; root {root:?}; }}"));
+        return lab.nginx(at, &format!("server {{ listen {at}; sendfile off; root {root:?}; try_files $uri $uri/index.html =404; }}"));
     }
     let (ip, port, data) = (address(at).ip(), address(at).port(), lab.path("database"));
     let script = format!(
