@@ -18,7 +18,7 @@ use tokio::{
 };
 
 use crate::{
-    api::{self, Done},
+    api::Done,
     bpf::{self, Hooks, Inspection, Loaded, Placement, cgroup},
     config::{CgroupChoice, Config, Source},
     control,
@@ -27,7 +27,7 @@ use crate::{
     observe::{Listeners, Reload, Shared, SocketFile},
     proxy::{Bound, Proxy},
     routes::Catalog,
-    snapshot::{Attachment, Part, Published, Snapshot},
+    snapshot::{Attachment, Part, Snapshot},
     sources::{Dns, FileWatch, Pods, Probes, connections},
 };
 
@@ -42,7 +42,6 @@ pub struct Agent {
     source: Source,
     catalog: Arc<Catalog>,
     events: Events,
-    published: Published,
     /// The running config, and whether the agent is ready, for the admin port.
     config: watch::Sender<Arc<Config>>,
     ready: watch::Sender<bool>,
@@ -82,10 +81,12 @@ impl Agent {
         config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         raise_open_files();
         let file = source.path.as_deref().map(FileWatch::new);
-        let listeners = Listeners::open(&config.admin)?;
+        let guards = cgroup.is_some() || !config.kernel.xdp.is_empty() || config.is_for_job;
+        let mut listeners = Listeners::open(&config.admin, guards)?;
         let per_pod = config.kernel.cgroup == Some(CgroupChoice::Pods);
         let cgroup_id = cgroup.as_deref().map(cgroup::id_of).transpose()?;
-        let placement = Placement { cgroup, per_pod, interfaces: config.kernel.xdp.clone() };
+        let (interfaces, notes_programs) = (config.kernel.xdp.clone(), config.is_for_job);
+        let placement = Placement { cgroup, per_pod, interfaces, notes_programs };
         let (hooks, maps, own_sockets) = match bpf::start(&placement)? {
             Some(Loaded { hooks, maps, buffers, own_sockets }) => {
                 (Some(hooks), Some((maps, buffers)), Some(Arc::new(own_sockets)))
@@ -99,13 +100,14 @@ impl Agent {
         };
         let catalog = Arc::new(Catalog::first(config, Dialer(own_sockets)));
         let (events, published) = control::start(catalog.clone(), attachment, maps)?;
+        events.send(Event::Trouble(Part::AdminPort, listeners.trouble.take())).await;
 
         let (config, ready) =
             (watch::Sender::new(catalog.config.clone()), watch::Sender::new(false));
         let (reload, reloads) = mpsc::channel(1);
         let _socket = listeners.serve(Shared {
             events: events.clone(),
-            published: published.clone(),
+            published,
             config: config.subscribe(),
             ready: ready.subscribe(),
             reload,
@@ -135,7 +137,6 @@ impl Agent {
             source,
             catalog,
             events,
-            published,
             config,
             ready,
             hooks,
@@ -147,6 +148,7 @@ impl Agent {
         let bound = agent.proxy.bind(&agent.catalog.config)?;
         agent.follow(bound);
         agent.inspect_packets().await;
+        agent.check_loopback().await;
         _ = timeout(FIRST_LOOKUPS, agent.first_lookups()).await;
         agent.events.flush().await;
         bpf::sys::release_free_memory();
@@ -190,6 +192,7 @@ impl Agent {
         }
         self.reattach().await;
         self.inspect_packets().await;
+        self.check_loopback().await;
         let edited = self.file.as_mut().is_some_and(FileWatch::has_settled_anew);
         let settled = self.file.as_ref().is_none_or(FileWatch::is_as_read);
         if edited || (settled && self.failed.as_ref().is_some_and(|it| it.1 <= Instant::now())) {
@@ -277,12 +280,25 @@ impl Agent {
         }
     }
 
+    async fn check_loopback(&mut self) {
+        let loopbacks = self.hooks.as_mut().and_then(|hooks| hooks.loopbacks.as_mut());
+        if let Some(loopbacks) = loopbacks.filter(|it| it.is_due()) {
+            let trouble = loopbacks.check(async |at| self.catalog.dialer.half_connect(at).await);
+            self.events.send(Event::Trouble(Part::Loopback, trouble.await)).await;
+        }
+    }
+
     pub async fn snapshot(&self) -> Box<Snapshot> {
         self.events.snapshot().await
     }
 
-    pub fn recent_events(&self) -> Vec<api::Event> {
-        self.published.journal.borrow().iter().cloned().collect()
+    /// Returns once the control loop has answered.
+    pub async fn ping(&self) {
+        self.events.flush().await;
+    }
+
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
     }
 
     pub fn proxy_saw_connection(&self) -> bool {

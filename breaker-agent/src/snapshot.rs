@@ -9,8 +9,8 @@ use std::{
     sync::Arc,
 };
 
-use breaker_common::{Caller, CallerRecord, Vitals};
-use breaker_core::{AddressReport, PodId, Scope, Tables, Time};
+use breaker_common::{Caller, CallerRecord, Program, Vitals};
+use breaker_core::{AddressReport, Cause, Fault, PodId, Scope, Tables, Target, Time};
 use tokio::sync::watch;
 
 use crate::{api, clock::Moment, routes::Catalog};
@@ -21,6 +21,7 @@ pub struct Snapshot {
     pub catalog: Arc<Catalog>,
     pub condition: Condition,
     pub pods: PodNames,
+    pub incidents: Incidents,
     /// `None` if the proxy runs alone.
     pub kernel: Option<Kernel>,
 }
@@ -55,7 +56,9 @@ pub struct Attachment {
 /// A part without which the agent runs on, but guards less than it was asked to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Part {
+    AdminPort,
     Cgroup,
+    Loopback,
     PodWatch,
     PodCgroups,
 }
@@ -72,6 +75,8 @@ pub struct Kernel {
     /// An address that is not in `refusals` has not been refused since then.
     pub complete_since: Time,
     pub callers: Vec<(Caller, CallerRecord)>,
+    /// Under `exec`, who has dialled what, each with the id of its last process.
+    pub programs: Vec<(Program, u64)>,
 }
 
 /// What was done to the connections to one address.
@@ -81,6 +86,43 @@ pub struct Tally {
     pub would_refuse: u64,
     pub steered: u64,
     pub freed: u64,
+}
+
+impl std::ops::Add for Tally {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            refused: self.refused + other.refused,
+            would_refuse: self.would_refuse + other.would_refuse,
+            steered: self.steered + other.steered,
+            freed: self.freed + other.freed,
+        }
+    }
+}
+
+/// All that has failed during a job.
+#[derive(Clone, Debug, Default)]
+pub struct Incidents {
+    pub all: BTreeMap<Target, Incident>,
+    /// There were more than are kept.
+    pub is_incomplete: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Incident {
+    pub first: Time,
+    pub last: Time,
+    pub failures: u64,
+    /// The first failure.
+    pub fault: Option<Fault>,
+    /// When and why a circuit first opened.
+    pub tripped: Option<(Time, Cause)>,
+    pub recovered: Option<Time>,
+    /// What was looked up to get the address.
+    pub name: Option<String>,
+    /// What the kernel did, and has forgotten since.
+    pub earlier: Tally,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -91,6 +91,14 @@ impl Key {
         self.scope != EVERYONE && !self.is_in_namespace()
     }
 
+    /// Port 0 of `0.0.0.0` or `::`, whichever is of this key's family, in a network namespace.
+    #[inline(always)]
+    pub fn loopback_beside(&self, netns: u64) -> Self {
+        let is_v4 = self.ip[0] == 0 && u64::from_le(self.ip[1]) as u32 == MAPPED.to_le();
+        let low = if is_v4 { u64::from(MAPPED.to_le()).to_le() } else { 0 };
+        Self { scope: netns, ip: [0, low], port: 0 }
+    }
+
     /// The `bpf_sock_tuple` that finds a listener on this address, and its length. Its source is 0.
     #[inline(always)]
     pub fn listener_tuple(&self) -> ([u64; 5], u32) {

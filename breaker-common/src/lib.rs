@@ -11,16 +11,22 @@ use bytemuck::{Pod, Zeroable};
 pub use key::{EVERYONE, Key, NAMESPACE};
 pub use timeouts::Timeouts;
 
+/// The id, which is the inode number, of the cgroup hierarchy's real root.
+pub const ROOT_CGROUP: u64 = 1;
 /// Entries in the `RULES` and `COUNTERS` maps: addresses, and the circuits of pods and namespaces.
 pub const MAX_RULES: usize = 32_768;
 /// Entries in the `CALLERS` map, which forgets the least recently refused first.
 pub const MAX_CALLERS: usize = 1_024;
+/// Pairs of an address and a program that has dialled it, which a job's report names.
+pub const MAX_PROGRAMS: usize = 4_096;
 /// Pods that can be enrolled at once. Kubernetes' own default is 110 on a node.
 pub const MAX_PODS: usize = 4_096;
 /// Pairs of a scope and an address whose last success is remembered, on a node.
 pub const MAX_REACHED: usize = 16_384;
 /// Addresses of which it is remembered whether their clients speak TLS.
 pub const MAX_PROTOCOLS: usize = 1_024;
+/// Loopbacks that can be remembered as not answering, on a kernel that refuses by a rewrite.
+pub const MAX_LOOPBACKS: usize = 1_024;
 
 /// Settings for all hooks. Only the agent writes them.
 #[repr(C)]
@@ -32,6 +38,8 @@ pub struct Control {
     pub netns: u64,
     /// The id of the cgroup that holds the node's pods, or 0 if pods are not told apart.
     pub pods_root: u64,
+    /// The id of the guarded cgroup, as it was when the agent started.
+    pub cgroup: u64,
     /// For how long a pod's own success beats the node's verdict.
     pub recent: u64,
     /// A handshake with an address that has no rule is reported only if it took this long.
@@ -42,6 +50,8 @@ pub struct Control {
     pub discover: u32,
     /// Not 0: count what would be refused, and let it by.
     pub paused: u32,
+    /// Not 0: note which program dials each address.
+    pub notes_programs: u64,
 }
 
 /// What the hooks note about themselves.
@@ -54,6 +64,8 @@ pub struct Vitals {
     pub saw_connect: u64,
     /// DNS answers that did not fit into their ring buffer.
     pub lost_dns_answers: u64,
+    /// The cookie of the network namespace that the self-check dialled from, in the legacy form.
+    pub netns: u64,
 }
 
 /// What tells the agent whether the egress hook is worth its cost. Each CPU has its own.
@@ -71,12 +83,12 @@ pub struct Traffic {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct DnsAnswer {
     pub length: u64,
-    pub message: [[u8; 512]; 3],
+    pub message: [[u8; 512]; 4],
 }
 
 impl DnsAnswer {
     /// Resolvers ask for at most 1,232 bytes, and turn to TCP for more.
-    pub const CAPACITY: usize = 1_536;
+    pub const CAPACITY: usize = 2_048;
 }
 
 /// What to do about one [`Key`]. Only the agent writes it.
@@ -108,6 +120,8 @@ impl Rule {
     pub const EXEMPT: u32 = 1 << 1;
     /// An operator opened it, which beats any caller's own experience.
     pub const FORCED: u32 = 1 << 2;
+    /// It is not in the map, and only stands in for a missing rule.
+    pub const STAND_IN: u32 = 1 << 3;
 
     #[inline(always)]
     pub fn has(&self, flag: u32) -> bool {
@@ -188,6 +202,8 @@ impl Attempt {
     pub const OBSERVE_ONLY: u64 = 1 << 7;
     /// A hook cut it short because its address tripped.
     pub const CUT: u64 = 1 << 8;
+    /// It is being refused by a rewrite. Its key is that of [`Key::loopback_beside`].
+    pub const REWRITTEN: u64 = 1 << 9;
 
     #[inline(always)]
     pub fn has(&self, flag: u64) -> bool {
@@ -243,5 +259,13 @@ pub struct CallerRecord {
     pub refusals: u64,
     pub last: u64,
     /// Empty where the kernel does not tell.
+    pub command: [u8; 16],
+}
+
+/// A program that has dialled an address.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Program {
+    pub key: Key,
     pub command: [u8; 16],
 }

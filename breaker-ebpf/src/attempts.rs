@@ -2,7 +2,8 @@
 //!
 //! Making socket storage takes two allocations, which is most of what watching a healthy connect
 //! would cost. So an attempt borrows the slot of an array that its socket's cookie points at, and
-//! uses storage only if another attempt is in that slot.
+//! uses storage only if another attempt is in that slot. The legacy form cannot claim a slot safely,
+//! and always uses storage.
 
 use core::{ffi::c_void, ptr};
 
@@ -14,7 +15,7 @@ use aya_ebpf::{
 };
 use breaker_common::Attempt;
 
-use crate::maps;
+use crate::{form::Form, maps};
 
 /// Few enough to stay in the cache.
 const SLOT_COUNT: usize = 16;
@@ -35,6 +36,7 @@ static ATTEMPTS: SkStorage<Attempt> = SkStorage::new();
 pub struct Socket {
     pub cookie: u64,
     pointer: *mut c_void,
+    form: Form,
 }
 
 /// The storage of `socket`, which is whatever this program type calls its socket.
@@ -56,9 +58,10 @@ pub fn is_agents<T>(socket: *mut T) -> bool {
 
 impl Socket {
     #[inline(always)]
-    pub fn of<C, T>(context: *mut C, socket: *mut T) -> Self {
+    pub fn of<C, T>(context: *mut C, socket: *mut T, form: Form) -> Self {
         // SAFETY: the verifier checks that `context` is this program's.
-        Self { cookie: unsafe { bpf_get_socket_cookie(context.cast()) }, pointer: socket.cast() }
+        let cookie = unsafe { bpf_get_socket_cookie(context.cast()) };
+        Self { cookie, pointer: socket.cast(), form }
     }
 
     #[inline(always)]
@@ -69,14 +72,20 @@ impl Socket {
 
     #[inline(always)]
     pub fn begin(&self, attempt: &Attempt) -> Option<()> {
-        let slot = self.slot()?;
+        if self.form.legacy {
+            *storage(self.pointer, true)? = *attempt;
+            return Some(());
+        }
+        let (slot, form) = (self.slot()?, self.form);
         let place = match storage(self.pointer, false) {
             // What an earlier connect left there must go.
             Some(stored) => {
-                maps::swap(&mut slot.owner, self.cookie, FREE);
+                maps::swap(&mut slot.owner, self.cookie, FREE, form);
                 stored
             }
-            None if slot.owner == self.cookie || maps::swap(&mut slot.owner, FREE, self.cookie) => {
+            None if slot.owner == self.cookie
+                || maps::swap(&mut slot.owner, FREE, self.cookie, form) =>
+            {
                 &mut slot.attempt
             }
             None => storage(self.pointer, true)?,
@@ -88,7 +97,7 @@ impl Socket {
     #[inline(always)]
     pub fn live_attempt(&self) -> Option<&'static mut Attempt> {
         let slot = self.slot()?;
-        if slot.owner == self.cookie {
+        if !self.form.legacy && slot.owner == self.cookie {
             return Some(&mut slot.attempt);
         }
         storage(self.pointer, false).filter(|attempt| attempt.has(Attempt::LIVE))
@@ -98,9 +107,9 @@ impl Socket {
     #[inline(always)]
     pub fn end(&self) -> Option<Attempt> {
         let slot = self.slot()?;
-        if slot.owner == self.cookie {
+        if !self.form.legacy && slot.owner == self.cookie {
             let attempt = slot.attempt;
-            return maps::swap(&mut slot.owner, self.cookie, FREE).then_some(attempt);
+            return maps::swap(&mut slot.owner, self.cookie, FREE, self.form).then_some(attempt);
         }
         let stored = self.live_attempt()?;
         stored.flags &= !Attempt::LIVE;

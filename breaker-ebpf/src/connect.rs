@@ -16,9 +16,9 @@ use crate::{
     attempts::{self, Socket},
     connections,
     destination::Family,
-    listeners,
-    maps::{self, Form},
-    verdict::{CLOSED, Decider, Rules, is_enforced},
+    form::{Form, in_every_form},
+    listeners, maps, rewrite,
+    verdict::{CLOSED, Decider, Rules, is_enforced, is_real},
 };
 
 const IPPROTO_TCP: u32 = 6;
@@ -30,31 +30,28 @@ const MAX_CGROUP_DEPTH: i32 = 12;
 
 struct Refuse;
 
-#[cgroup_sock_addr(connect4)]
-pub fn connect4(ctx: SockAddrContext) -> i32 {
-    answer(decide(&ctx, Family::V4, Form::Full))
-}
+in_every_form!(
+    #[cgroup_sock_addr(connect4)] [connect4, connect4_plain, connect4_legacy, connect4_legacy_plain]
+    |ctx: SockAddrContext, form| -> i32 {
+        let refusal = decide(&ctx, Family::V4, form);
+        answer(refusal, form)
+    }
+);
+in_every_form!(
+    #[cgroup_sock_addr(connect6)] [connect6, connect6_plain, connect6_legacy, connect6_legacy_plain]
+    |ctx: SockAddrContext, form| -> i32 {
+        let refusal = decide(&ctx, Family::V6, form);
+        answer(refusal, form)
+    }
+);
 
-#[cgroup_sock_addr(connect6)]
-pub fn connect6(ctx: SockAddrContext) -> i32 {
-    answer(decide(&ctx, Family::V6, Form::Full))
-}
-
-#[cgroup_sock_addr(connect4)]
-pub fn connect4_plain(ctx: SockAddrContext) -> i32 {
-    answer(decide(&ctx, Family::V4, Form::Plain))
-}
-
-#[cgroup_sock_addr(connect6)]
-pub fn connect6_plain(ctx: SockAddrContext) -> i32 {
-    answer(decide(&ctx, Family::V6, Form::Plain))
-}
-
+/// The legacy form never denies: it has rewritten the destination instead.
 #[inline(always)]
-fn answer(refusal: Option<Refuse>) -> i32 {
+fn answer(refusal: Option<Refuse>, form: Form) -> i32 {
+    let denies = refusal.is_some() && !form.legacy;
     // Should the errno not be set, a denial would read EPERM, so the connection goes by.
     // SAFETY: the helper takes a plain number, which must be a literal from Linux 7.2.
-    if refusal.is_some() && unsafe { bpf_set_retval(-ECONNREFUSED) } == 0 { DENY } else { ALLOW }
+    if denies && unsafe { bpf_set_retval(-ECONNREFUSED) } == 0 { DENY } else { ALLOW }
 }
 
 #[inline(always)]
@@ -71,14 +68,19 @@ fn decide(ctx: &SockAddrContext, family: Family, form: Form) -> Option<Refuse> {
         vitals.saw_connect = 1;
     }
     let mut everyone = family.read(ctx);
-    let (mut shared, mut known) = match maps::rule(&everyone) {
-        Some(rule) => (rule, true),
-        None if control.discover != 0 => (&CLOSED, false),
-        None => return None,
-    };
+    if form.perfmon && control.notes_programs != 0 {
+        maps::note_program(&everyone);
+    }
+    let mut shared = maps::rule(&everyone).unwrap_or(&CLOSED);
+    if !is_real(shared) && control.discover == 0 {
+        return None;
+    }
     // SAFETY: the helper takes this program's context.
     let netns = unsafe { bpf_get_netns_cookie(ctx.sock_addr.cast()) };
-    if everyone.is_loopback() && netns != control.netns {
+    if form.legacy && control.netns == 0 {
+        // This is the self-check, which is the only way for the agent to learn its own cookie.
+        vitals.netns = netns;
+    } else if everyone.is_loopback() && netns != control.netns {
         return None;
     }
     let now = maps::now();
@@ -90,7 +92,7 @@ fn decide(ctx: &SockAddrContext, family: Family, form: Form) -> Option<Refuse> {
     // An IPv6 socket that is bound has a placeholder in `src_ip4`, so this covers both families.
     // SAFETY: the verifier checks that `socket` is one.
     let bound = unsafe { (*socket).src_ip4 | (*socket).bound_dev_if | (*socket).mark } != 0;
-    if known
+    if is_real(shared)
         && !bound
         && let Some(rule) = Rules::of(&key, shared).steering(&key, control, now)
         && (netns == control.netns || !rule.steer_to.is_loopback())
@@ -102,8 +104,9 @@ fn decide(ctx: &SockAddrContext, family: Family, form: Form) -> Option<Refuse> {
         (everyone, key) = (rule.steer_to, rule.steer_to.in_scope(key.scope));
         connection.key = key;
         family.write(ctx, &everyone);
-        (shared, known) = maps::rule(&everyone).map_or((&CLOSED, false), |rule| (rule, true));
+        shared = maps::rule(&everyone).unwrap_or(&CLOSED);
     }
+    let known = is_real(shared);
     let mut attempt = Attempt { key, started: now, flags: Attempt::LIVE, ..Attempt::default() };
     // The listener that fails has to be seen too, or it would pass for a new one later.
     let watches_listeners = !known || shared.new_listeners_after != 0;
@@ -118,22 +121,30 @@ fn decide(ctx: &SockAddrContext, family: Family, form: Form) -> Option<Refuse> {
         }
         match rules.decider(&key, bound, control, now) {
             None => {}
-            Some(decider) if admits_trial(&key, &decider, listening_since, now)? => {
+            Some(decider) if admits_trial(&key, &decider, listening_since, now, form)? => {
                 let own = decider.scope != EVERYONE;
                 attempt.flags |=
                     Attempt::REPORT | if own { Attempt::OWN_TRIAL } else { Attempt::SHARED_TRIAL };
-                if form == Form::Full {
+                if form.perfmon {
                     debug!(ctx, "admitted a trial to port {}", key.port());
                 }
             }
             Some(decider) if decider.rule.has(Rule::EXEMPT) => return None,
             Some(decider) if is_enforced(decider.rule, control) => {
+                // A bound socket may have no way to loopback.
+                if form.legacy && (bound || !rewrite::is_safe(&key, netns, control, now)) {
+                    return None;
+                }
                 maps::increment(&mut maps::counters(&everyone)?.refused);
                 if maps::note_caller(&key, form, now) && key.is_in_pod() {
                     maps::report(&attempt, Event::REFUSED, now);
                 }
-                if form == Form::Full {
+                if form.perfmon {
                     debug!(ctx, "refused a connection to port {}", key.port());
+                }
+                if form.legacy {
+                    let socket = Socket::of(ctx.sock_addr, socket, form);
+                    rewrite::refuse(ctx, family, &socket, &mut attempt, netns)?;
                 }
                 return Some(Refuse);
             }
@@ -144,7 +155,7 @@ fn decide(ctx: &SockAddrContext, family: Family, form: Form) -> Option<Refuse> {
         }
     }
     if !bound || attempt.has(Attempt::OBSERVE_ONLY) {
-        Socket::of(ctx.sock_addr, socket).begin(&attempt);
+        Socket::of(ctx.sock_addr, socket, form).begin(&attempt);
     }
     None
 }
@@ -152,7 +163,13 @@ fn decide(ctx: &SockAddrContext, family: Family, form: Form) -> Option<Refuse> {
 /// Every connect to a new listener is a trial. Otherwise this takes the trial slot if it is free,
 /// and of the CPUs that race for it the swap picks one.
 #[inline(always)]
-fn admits_trial(key: &Key, decider: &Decider, listening_since: u64, now: u64) -> Option<bool> {
+fn admits_trial(
+    key: &Key,
+    decider: &Decider,
+    listening_since: u64,
+    now: u64,
+    form: Form,
+) -> Option<bool> {
     let after = decider.rule.new_listeners_after;
     if after != 0 && listening_since > after && now >= decider.rule.held_until {
         return Some(true);
@@ -166,7 +183,7 @@ fn admits_trial(key: &Key, decider: &Decider, listening_since: u64, now: u64) ->
     // A claim from before this HalfOpen began is stale. The agent frees the slot that way too, by
     // moving `open_until` past the trial's start, so it never has to write here.
     let free = since < decider.rule.open_until || now > since + decider.rule.trial_ttl;
-    Some(free && maps::swap(slot, since, now))
+    Some(free && maps::swap(slot, since, now, form))
 }
 
 /// The scope of the current process, or `None` if it is in a pod that is not enrolled.

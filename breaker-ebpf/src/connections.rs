@@ -1,7 +1,8 @@
 //! What the hooks remember of a socket after its handshake.
 //!
 //! Making socket storage is dear, so a healthy connection has none unless its own addresses do not
-//! tell its story: it was steered, or its caller is a pod or another network namespace.
+//! tell its story: it was steered, or its caller is a pod or another network namespace. In the
+//! legacy form every watched connection has it.
 
 use core::{ffi::c_void, ptr};
 

@@ -10,8 +10,10 @@ use aya_ebpf::{
 };
 use breaker_common::{
     Attempt, Caller, CallerRecord, Control, Counters, EVERYONE, Event, Key, MAX_CALLERS, MAX_PODS,
-    MAX_REACHED, MAX_RULES, Rule, Traffic, Vitals,
+    MAX_PROGRAMS, MAX_REACHED, MAX_RULES, Program, Rule, Traffic, Vitals,
 };
+
+use crate::form::Form;
 
 /// Besides saving memory, this makes an update replace the entry. A hook that is still reading the
 /// old one keeps a whole value, where a preallocated entry could be reused under it.
@@ -25,6 +27,9 @@ static RULES: HashMap<Key, Rule, MAX_RULES, ON_DEMAND> = HashMap::new();
 static COUNTERS: HashMap<Key, Counters, MAX_RULES, ON_DEMAND> = HashMap::new();
 #[btf_map]
 static CALLERS: LruHashMap<Caller, CallerRecord, MAX_CALLERS> = LruHashMap::new();
+/// The id of the last process in which each program dialled each address.
+#[btf_map]
+static PROGRAMS: LruHashMap<Program, u64, MAX_PROGRAMS> = LruHashMap::new();
 /// The cgroup ids of enrolled pods.
 #[btf_map]
 static PODS: HashMap<u64, u32, MAX_PODS, ON_DEMAND> = HashMap::new();
@@ -51,6 +56,13 @@ pub fn scratch<T>(value: T) -> Option<*mut T> {
     // SAFETY: it fits, the entry is aligned to a word, and only XDP uses this CPU's.
     unsafe { place.write(value) };
     Some(place)
+}
+
+/// Hides from the compiler what it knows of `word`, so that it keeps code that the verifier needs.
+#[inline(always)]
+pub fn opaque(word: u64) -> u64 {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { core::ptr::read_volatile(&raw const word) }
 }
 
 #[inline(always)]
@@ -95,9 +107,17 @@ pub fn increment(counter: &mut u64) {
     unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, 1) };
 }
 
-/// Replaces `old` by `new`, unless another CPU changed the word first.
+/// Replaces `old` by `new`, unless another CPU changed the word first. In the legacy form two CPUs
+/// may both win, and then two trials go by in place of one.
 #[inline(always)]
-pub fn swap(word: &mut u64, old: u64, new: u64) -> bool {
+pub fn swap(word: &mut u64, old: u64, new: u64, form: Form) -> bool {
+    if form.legacy {
+        let is_unchanged = *word == old;
+        if is_unchanged {
+            *word = new;
+        }
+        return is_unchanged;
+    }
     // SAFETY: a reference is valid and aligned.
     unsafe {
         atomic_cxchg::<u64, { AtomicOrdering::SeqCst }, { AtomicOrdering::SeqCst }>(word, old, new)
@@ -124,15 +144,6 @@ pub fn note_reached(key: &Key, now: u64) {
     }
 }
 
-/// Without CAP_PERFMON the verifier also follows paths that only speculation takes. Newer kernels
-/// then reject asking for a process's name, and 6.1 rejects aya-log's writes. No kernel allows
-/// reading its own structures. So each cgroup hook comes in a plain form that does none of these.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Form {
-    Full,
-    Plain,
-}
-
 /// Notes that the current process was refused `key`, and says whether that is the first time.
 #[inline(always)]
 pub fn note_caller(key: &Key, form: Form, now: u64) -> bool {
@@ -144,10 +155,21 @@ pub fn note_caller(key: &Key, form: Form, now: u64) -> bool {
         record.last = now;
         return false;
     }
-    let command =
-        if form == Form::Full { bpf_get_current_comm().unwrap_or_default() } else { [0; 16] };
+    let command = if form.perfmon { bpf_get_current_comm().unwrap_or_default() } else { [0; 16] };
     let record = CallerRecord { refusals: 1, last: now, command };
     CALLERS.insert(caller, record, BPF_NOEXIST.into()).is_ok()
+}
+
+/// Notes that the current program has dialled `key`. It takes `CAP_PERFMON`.
+#[inline(always)]
+pub fn note_program(key: &Key) {
+    let program = Program { key: *key, command: bpf_get_current_comm().unwrap_or_default() };
+    let pid = bpf_get_current_pid_tgid() >> 32;
+    match PROGRAMS.get_ptr_mut(program) {
+        // SAFETY: as in `last_reached`.
+        Some(last) => unsafe { *last = pid },
+        None => _ = PROGRAMS.insert(program, pid, BPF_ANY.into()),
+    }
 }
 
 /// Tells the agent about `attempt`.

@@ -32,8 +32,8 @@ use breaker_common::{Attempt, EVERYONE, Event, Key};
 use crate::{
     attempts::Socket,
     connections,
-    maps::{self, Form},
-    options, stalls,
+    form::{Form, in_every_form},
+    maps, options, rewrite, stalls,
     verdict::{Rules, is_enforced},
 };
 
@@ -41,42 +41,34 @@ const TRIAL: u64 = Attempt::SHARED_TRIAL | Attempt::OWN_TRIAL;
 /// A handshake that is quicker than this is not worth a second look at its address's rule.
 const QUICK: u64 = 1_000_000;
 
-#[sock_ops]
-pub fn handshake(ctx: SockOpsContext) -> u32 {
-    on_socket_event(&ctx, Form::Full);
-    1
-}
-
-#[sock_ops]
-pub fn handshake_plain(ctx: SockOpsContext) -> u32 {
-    on_socket_event(&ctx, Form::Plain);
-    1
-}
-
-#[cgroup_sock(sock_release)]
-pub fn release(ctx: SockContext) -> i32 {
-    on_release(&ctx, Form::Full);
-    1
-}
-
-#[cgroup_sock(sock_release)]
-pub fn release_plain(ctx: SockContext) -> i32 {
-    on_release(&ctx, Form::Plain);
-    1
-}
+in_every_form!(
+    #[sock_ops] [handshake, handshake_plain, handshake_legacy, handshake_legacy_plain]
+    |ctx: SockOpsContext, form| -> u32 {
+        on_socket_event(&ctx, form);
+        1
+    }
+);
+in_every_form!(
+    #[cgroup_sock(sock_release)] [release, release_plain, release_legacy, release_legacy_plain]
+    |ctx: SockContext, form| -> i32 {
+        on_release(&ctx, form);
+        1
+    }
+);
 
 #[inline(always)]
-fn on_release(ctx: &SockContext, form: Form) {
-    let Some(attempt) = Socket::of(ctx.sock, ctx.sock).end() else { return };
+fn on_release(ctx: &SockContext, form: Form) -> Option<()> {
+    let attempt = Socket::of(ctx.sock, ctx.sock, form).end()?;
     let kind = if !attempt.has(Attempt::SENT) {
         // There was no route, or a later hook refused it.
         Event::VOID
-    } else if form == Form::Full && has_queued_error(ctx.sock.cast()) == Some(true) {
+    } else if form.perfmon && has_queued_error(ctx.sock.cast()) == Some(true) {
         Event::ICMP_ERROR
     } else {
         Event::ABANDONED
     };
-    fail(&attempt, kind);
+    fail(&attempt, kind, form);
+    None
 }
 
 /// `socket` is the kernel's own `struct sock`. `None` if its layout is not known.
@@ -102,9 +94,10 @@ fn ending<T>(ctx: &SockOpsContext, socket: *mut T, form: Form) -> u64 {
     }
     // SAFETY: the verifier checks that `socket` is one.
     let inner = || NonNull::new(unsafe { bpf_skc_to_tcp_sock(socket.cast()) });
-    let queued = match form {
-        Form::Full => inner().and_then(|inner| has_queued_error(inner.as_ptr().cast())),
-        Form::Plain => None,
+    let queued = if form.perfmon {
+        inner().and_then(|inner| has_queued_error(inner.as_ptr().cast()))
+    } else {
+        None
     };
     if queued.unwrap_or(unanswered == 0) { Event::ICMP_ERROR } else { Event::ABANDONED }
 }
@@ -113,7 +106,7 @@ fn ending<T>(ctx: &SockOpsContext, socket: *mut T, form: Form) -> u64 {
 fn on_socket_event(ctx: &SockOpsContext, form: Form) -> Option<()> {
     // SAFETY: the kernel's context is valid for this run, and `sk` is its union's only member.
     let pointer = || NonNull::new(unsafe { (*ctx.ops).__bindgen_anon_2.sk }).map(NonNull::as_ptr);
-    let socket = || Some(Socket::of(ctx.ops, pointer()?));
+    let socket = || Some(Socket::of(ctx.ops, pointer()?, form));
     let end = || socket()?.end().inspect(|attempt| restore_user_timeout(ctx, attempt));
     // SAFETY: the kernel's context is valid for this run.
     let state = || unsafe { (*ctx.ops).state };
@@ -132,27 +125,34 @@ fn on_socket_event(ctx: &SockOpsContext, form: Form) -> Option<()> {
         }
         BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB => {
             let attempt = end()?;
-            succeed(&attempt);
+            if is_rewritten(&attempt, form) {
+                rewrite::on_unanswered(&attempt);
+                return None;
+            }
+            succeed(&attempt, form);
             // Later callbacks run in no process, and could not tell whose socket this is.
-            if attempt.key.scope != EVERYONE {
+            if form.legacy || attempt.key.scope != EVERYONE {
                 connections::of(pointer()?, true)?.key = attempt.key;
             }
         }
         BPF_SOCK_OPS_RTO_CB if state() != BPF_TCP_SYN_SENT => {
-            stalls::on_retransmission(ctx, pointer()?, ctx.arg(2) != 0);
+            stalls::on_retransmission(ctx, pointer()?, ctx.arg(2) != 0, form);
         }
         BPF_SOCK_OPS_RTT_CB => _ = stalls::on_end(ctx, pointer()?),
-        BPF_SOCK_OPS_RTO_CB if ctx.arg(2) != 0 => fail(&end()?, Event::TIMED_OUT),
+        BPF_SOCK_OPS_RTO_CB if ctx.arg(2) != 0 => fail(&end()?, Event::TIMED_OUT, form),
         BPF_SOCK_OPS_RTO_CB => {
             let socket = socket()?;
             let attempt = socket.live_attempt()?;
-            if !attempt.has(Attempt::OBSERVE_ONLY) && cut_short(ctx, attempt).is_none() {
+            if is_rewritten(attempt, form) {
+                rewrite::on_unanswered(attempt);
+                options::set_user_timeout(ctx, 1);
+            } else if !attempt.has(Attempt::OBSERVE_ONLY) && cut_short(ctx, attempt).is_none() {
                 announce(&socket, attempt);
             }
         }
         BPF_SOCK_OPS_STATE_CB if ctx.arg(0) == BPF_TCP_SYN_SENT && ctx.arg(1) == BPF_TCP_CLOSE => {
             let attempt = end()?;
-            fail(&attempt, ending(ctx, pointer()?, form));
+            fail(&attempt, ending(ctx, pointer()?, form), form);
         }
         BPF_SOCK_OPS_STATE_CB if ctx.arg(1) == BPF_TCP_CLOSE && may_be_stalled() => {
             stalls::on_end(ctx, pointer()?);
@@ -171,16 +171,22 @@ fn announce(socket: &Socket, attempt: &mut Attempt) {
 }
 
 #[inline(always)]
-fn succeed(attempt: &Attempt) -> Option<()> {
+fn is_rewritten(attempt: &Attempt, form: Form) -> bool {
+    form.legacy && attempt.has(Attempt::REWRITTEN)
+}
+
+#[inline(always)]
+fn succeed(attempt: &Attempt, form: Form) -> Option<()> {
     let everyone = attempt.key.in_scope(EVERYONE);
     if attempt.has(Attempt::OBSERVE_ONLY) {
         maps::increment(&mut maps::counters(&everyone)?.would_refuse_wrongly);
         return None;
     }
     let (key, now) = (&attempt.key, maps::now());
-    let counted = attempt.has(Attempt::KNOWN | Attempt::REPORT) && count_success(key, attempt, now);
+    let counted =
+        attempt.has(Attempt::KNOWN | Attempt::REPORT) && count_success(key, attempt, now, form);
     if key.is_in_pod() {
-        count_success(&everyone, attempt, now);
+        count_success(&everyone, attempt, now, form);
     }
     // An address gets its circuit only after a failure, which this success may have to answer.
     if !counted || key.is_in_pod() {
@@ -197,19 +203,25 @@ fn succeed(attempt: &Attempt) -> Option<()> {
 
 /// Says whether `key` has counters.
 #[inline(always)]
-fn count_success(key: &Key, attempt: &Attempt, now: u64) -> bool {
+fn count_success(key: &Key, attempt: &Attempt, now: u64, form: Form) -> bool {
     let Some(counters) = maps::counters(key) else { return false };
     maps::increment(&mut counters.successes);
     counters.last_success = now;
     if attempt.has(TRIAL) {
         // The client's next connect may come before the agent has closed the circuit.
-        maps::swap(&mut counters.trial_since, attempt.started, 0);
+        maps::swap(&mut counters.trial_since, attempt.started, 0, form);
     }
     true
 }
 
 #[inline(always)]
-fn fail(attempt: &Attempt, kind: u64) {
+fn fail(attempt: &Attempt, kind: u64, form: Form) {
+    if is_rewritten(attempt, form) {
+        if kind != Event::RESET {
+            rewrite::on_unanswered(attempt);
+        }
+        return;
+    }
     let now = maps::now();
     if attempt.has(Attempt::CUT)
         && let Some(counters) = maps::counters(&attempt.key.in_scope(EVERYONE))

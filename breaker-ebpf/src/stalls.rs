@@ -17,6 +17,7 @@ use breaker_common::{Attempt, Control, EVERYONE, Event, Key};
 
 use crate::{
     connections::{self, Connection},
+    form::Form,
     maps, options,
     verdict::{Rules, is_enforced},
 };
@@ -31,12 +32,18 @@ const HOLD: u64 = 10 * MILLISECOND;
 
 /// A retransmission is due. If the timer has `expired`, the kernel is ending the connection instead.
 #[inline(always)]
-pub fn on_retransmission<T>(ctx: &SockOpsContext, socket: *mut T, expired: bool) -> Option<()> {
+pub fn on_retransmission<T>(
+    ctx: &SockOpsContext,
+    socket: *mut T,
+    expired: bool,
+    form: Form,
+) -> Option<()> {
     let (control, now) = (maps::control()?, maps::now());
     // SAFETY: the kernel's context is valid for this run.
     let (state, acknowledged) = unsafe { ((*ctx.ops).state, (*ctx.ops).bytes_acked) };
     let connection = match connections::of(socket, false) {
         Some(connection) => connection,
+        None if form.legacy => return None,
         None => {
             let key = dialled(ctx, control)?;
             let connection = connections::of(socket, true)?;
@@ -71,6 +78,7 @@ pub fn on_retransmission<T>(ctx: &SockOpsContext, socket: *mut T, expired: bool)
     if limit == 0 || !has_owner || !is_enforced(rules.shared, control) {
         return None;
     }
+    // Before Linux 6.1 a hook cannot read these, and so cuts nothing.
     if options::timeouts(ctx)?.are_owners_choice(limit / SECOND) {
         return None;
     }

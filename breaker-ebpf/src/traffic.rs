@@ -75,10 +75,7 @@ fn copy_dns_answer(ctx: &SkBuffContext) -> Option<()> {
     let header = transport(ctx, UDP)?;
     word(ctx, header).filter(|ports| ports >> 48 == DNS_PORT)?;
     let start = header + UDP_HEADER;
-    let mut length = u64::from(ctx.len().checked_sub(start)?);
-    // The verifier has to see both bounds on the very value that the helper gets.
-    // SAFETY: a reference is valid and aligned.
-    length = unsafe { ptr::read_volatile(&raw const length) };
+    let length = u64::from(ctx.len().checked_sub(start)?);
     if length > DnsAnswer::CAPACITY as u64 || length < 12 {
         return None;
     }
@@ -87,6 +84,8 @@ fn copy_dns_answer(ctx: &SkBuffContext) -> Option<()> {
         return None;
     };
     let answer = slot.as_mut_ptr();
+    // This changes nothing, but older verifiers have to see both bounds on the value that the helper gets.
+    let length = (maps::opaque(length - 1) & (DnsAnswer::CAPACITY as u64 - 1)) + 1;
     // SAFETY: the slot is ours until it is submitted, and `length` fits into its message.
     let result = unsafe {
         (*answer).length = length;

@@ -15,8 +15,17 @@ pub static CLOSED: Rule = Rule {
     stall_timeout: 0,
     steer_to: Key::NONE,
     generation: 0,
-    flags: 0,
+    flags: Rule::STAND_IN,
 };
+
+/// Whether the rule is from the map. The read is volatile, or the compiler would test the look-up's
+/// result a second time, with the same complaint from the verifier.
+#[inline(always)]
+pub fn is_real(rule: &Rule) -> bool {
+    // SAFETY: a reference is valid and aligned.
+    let flags = unsafe { core::ptr::read_volatile(&raw const rule.flags) };
+    flags & Rule::STAND_IN == 0
+}
 
 /// The rules that bear on one caller and one address.
 pub struct Rules {

@@ -20,7 +20,8 @@ services:
       interval: 10s
     user: "65534:65534"
     read_only: true
-    tmpfs: [/tmp]
+    # Without the mode, a restart gives it that of its mount point, which only root can write.
+    tmpfs: ["/tmp:mode=1777,uid=65534"]
     cap_drop: [ALL]
     stop_grace_period: 30s
     restart: unless-stopped

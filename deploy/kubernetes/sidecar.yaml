@@ -16,7 +16,8 @@ data:
     discover = true
 
     [admin]
-    listen = "0.0.0.0:9464"   # the kubelet's probes come from outside the pod
+    # For scrapes. OpenTelemetry's exporter has the same port: if the app uses that, choose another.
+    listen = "0.0.0.0:9464"
 ---
 apiVersion: batch/v1
 kind: Job
@@ -37,7 +38,9 @@ spec:
           restartPolicy: Always
           # The app starts only after this has passed, so its first connection is guarded.
           startupProbe:
-            httpGet: {path: /readyz, port: 9464}
+            # It asks by the socket, so the pod starts even if another program has the admin port.
+            exec: {command: [breaker-agent, status]}
+            timeoutSeconds: 5
             periodSeconds: 1
             failureThreshold: 60
           env:

@@ -3,4 +3,5 @@
 mod grpc;
 mod languages;
 mod mirrors;
+mod paths;
 mod protocols;

@@ -59,7 +59,11 @@ fn streams_and_the_exit_status_pass_through_and_the_cgroup_is_removed() {
         .stdin(input));
     assert_eq!((code, output.as_str(), cgroups_left(&lab)), (42, "in\n", 0));
     assert_contains!(errors, "/agent/breaker-agent-");
-    assert_contains!(errors, "saw no TCP connection");
+    assert_eq!(errors.lines().count(), 1, "an offline step is no reason for a warning");
+    assert_contains!(
+        run(lab.exec(None).args(["sh", "-c", "true || docker build ."])).2,
+        "--whole-cgroup"
+    );
     assert_eq!(run(lab.exec(None).arg("no-such-program")).0, 127);
 }
 
@@ -159,10 +163,10 @@ fn it_is_silent_when_all_is_well_and_sums_up_refusals() {
     let (code, output, errors) = run(lab.exec(Some(&config)).args(["sh", "-c", &script]));
     assert_eq!(code, 7);
     assert_contains!(output, "retry-after: 1\r\n");
-    assert_contains!(errors, "breaker-agent: rejected 1 request for web: 3 failures in a row");
+    assert_contains!(errors, format!("breaker-agent: web (http://192.0.2.10, {A}) failed at "));
     assert_contains!(
         errors,
-        format!("breaker-agent: refused 2 connections to {A} (web): its endpoint is open")
+        ": 3 failures in a row, last: HTTP 500; refused 2 connections, rejected 1 request; called by curl\n"
     );
 }
 
@@ -191,4 +195,81 @@ fn the_command_keeps_huge_pages_which_the_agent_does_without() {
     let script = "awk '/THP_enabled/ { print $2 }' /proc/$PPID/status /proc/$$/status";
     let lab = Lab::new();
     assert_eq!(succeed(lab.exec(None).args(["sh", "-c", script])), "0\n1\n");
+}
+
+#[test]
+fn a_plain_users_job_is_guarded_and_keeps_all_that_sudo_would_take() {
+    let lab = Lab::new();
+    let _server = Server::start(A);
+    lab.black_hole(A);
+    let look = "id; umask; ulimit -a; env | sort; ls /proc/$$/fd; grep -E 'SigBlk|Cap|NoNew' /proc/self/status";
+    let user = |words: &str| {
+        let script =
+            format!("umask 027; ulimit -Sn 200; exec 7</dev/null; exec {words} sh -c \"$1\"");
+        let mut command = lab.as_plain_user(true);
+        command.args([
+            "PATH=/opt/tools:/usr/bin:/bin",
+            "LD_LIBRARY_PATH=/opt/lib",
+            "BREAKER_THRESHOLD=2",
+        ]);
+        command.args(["sh", "-c", &script]).arg(&lab.binary);
+        command
+    };
+    assert_eq!(succeed(user("$0 exec --").arg(look)), succeed(user("").arg(look)));
+
+    let job = format!("for i in 1 2 3; do curl -sm 0.7 {A}; echo $?; sleep 0.1; done; exit 9");
+    let (code, output, errors) = run(user("$0 exec --report out.json --").arg(job));
+    assert_eq!((code, output.as_str(), cgroups_left(&lab)), (9, "28\n28\n7\n", 0), "{errors}");
+    assert_contains!(errors, "refused 1 connection; called by curl");
+    assert_eq!(sh(&format!("stat -c %U {:?}", lab.path("out.json"))), "nobody\n");
+}
+
+#[test]
+fn under_sudos_helper_a_signal_to_the_group_ends_the_job_and_the_report_is_still_written() {
+    let lab = Lab::new();
+    let mut command = lab.as_plain_user(true);
+    command.arg(&lab.binary).args([
+        "exec",
+        "--report",
+        "out.json",
+        "sh",
+        "-c",
+        "echo ready; exec sleep 60",
+    ]);
+    let mut process = start_in_a_group(&mut command);
+    signal_the_group(&process, Signal::SIGTERM);
+    assert_eq!((process.wait().signal(), cgroups_left(&lab)), (Some(15), 0));
+    let report = crate::reports::read(&lab, "out.json");
+    assert_eq!((&report["guarded"], &report["exit_code"]), (&true.into(), &143.into()));
+}
+
+#[test]
+fn with_best_effort_a_job_that_cannot_be_guarded_runs_after_one_warning() {
+    let lab = Lab::new();
+    let _server = Server::start(A);
+    let mirror = format!("go=http://{A}");
+    let attempt = |flags: &[&str]| {
+        let job =
+            ["--mirror", &mirror, "--report", "out.json", "sh", "-c", "curl -s $GOPROXY; exit 5"];
+        run(lab.as_plain_user(false).arg(&lab.binary).arg("exec").args(flags).args(job))
+    };
+    let (code, output, errors) = attempt(&["--best-effort"]);
+    assert_eq!((code, output.as_str(), errors.lines().count()), (5, A, 1), "{errors}");
+    assert_contains!(errors, "the job runs unguarded: missing privileges");
+    assert_eq!(crate::reports::read(&lab, "out.json")["guarded"], false);
+
+    let (code, output, errors) = attempt(&[]);
+    assert_eq!((code, output.as_str()), (1, ""));
+    assert_contains!(errors, "nor did sudo help");
+}
+
+#[test]
+fn the_socket_and_the_admin_port_of_the_hosts_service_do_not_fail_a_job() {
+    let lab = Lab::new();
+    let agent = lab.agent("");
+    let mut command = lab.exec(Some(&format!("[admin]\nlisten = '{}'", Agent::ADMIN)));
+    let (code, _, errors) = run(command.arg("true").env("BREAKER_SOCKET", &agent.socket));
+    assert_eq!(code, 0, "{errors}");
+    assert_contains!(errors, "set admin.listen to another");
+    assert_contains!(agent.cli(&["status", "--json"]), lab.guarded.display());
 }

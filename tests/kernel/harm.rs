@@ -110,17 +110,22 @@ fn a_clients_own_ways_to_end_a_handshake_are_not_taken_for_icmp_errors() {
         let result = unsafe { libc::connect(socket.as_raw_fd(), &raw const unspecified, 16) };
         assert_eq!(result, 0);
     };
-    let ways: [(Protocol, fn(Socket)); 4] = [
-        (Protocol::TCP, |socket| _ = socket.shutdown(Shutdown::Both)),
-        (Protocol::TCP, disconnect),
-        (Protocol::TCP, |socket| socket.set_linger(Some(ms(0))).unwrap()),
-        (Protocol::MPTCP, drop),
-    ];
+    let shut_down = |socket: Socket| _ = socket.shutdown(Shutdown::Both);
+    let abort = |socket: Socket| socket.set_linger(Some(ms(0))).unwrap();
+    count_for_nothing(Protocol::TCP, &[shut_down, disconnect, abort]);
+}
+
+#[test]
+fn a_clients_own_close_of_an_mptcp_socket_is_not_taken_for_an_icmp_error() {
+    count_for_nothing(Protocol::MPTCP, &[drop]);
+}
+
+fn count_for_nothing(protocol: Protocol, ways: &[fn(Socket)]) {
     for how in [Launch::Root, Launch::TwoCapabilities] {
         let lab = Lab::new();
         let agent = lab.agent_with(&Lab::direct(&[A], NO_RECOVERY, ""), how, |_| {});
         lab.black_hole(A);
-        for (way, (protocol, end)) in ways.into_iter().enumerate() {
+        for (way, end) in ways.iter().enumerate() {
             for _ in 0..5 {
                 let socket = lab.sockets().make_any(Domain::IPV4, Type::STREAM, protocol);
                 let socket = start_connecting(socket, A);

@@ -7,7 +7,10 @@ use std::{
 
 use aya::programs::{CgroupAttachMode, CgroupSockAddr};
 use breaker_tests::*;
-use nix::{libc::ETIMEDOUT, sys::signal::Signal};
+use nix::{
+    libc::{EINPROGRESS, ETIMEDOUT},
+    sys::signal::Signal,
+};
 
 use crate::{A, B};
 
@@ -224,7 +227,9 @@ fn a_trial_that_is_cancelled_or_hangs_does_not_block_recovery() {
     let hanging = lab.socket(false, false);
     hanging.set_nonblocking(true).unwrap();
     until("the slot is free again", || {
-        Dial::of(hanging.connect(&address(A).into())) != Dial::Refused
+        // A refusal by a rewrite comes as the socket's error.
+        Dial::of(hanging.connect(&address(A).into())) == Dial::Failed(EINPROGRESS)
+            && hanging.take_error().unwrap().is_none()
     });
     agent.await_log("the trial failed: connect timeout");
     lab.heal(A);
@@ -323,7 +328,9 @@ fn another_program_on_the_same_hook_keeps_working() {
     let lab = Lab::new();
     let (_a, _b) = (Server::start(A), Server::start(B));
     let mut other = crate::xdp::object_refusing(B, |_, _| {});
-    let program: &mut CgroupSockAddr = other.program_mut("connect4").unwrap().try_into().unwrap();
+    let doctor = succeed(lab.launch(Launch::Root).arg("doctor"));
+    let name = if doctor.contains("refuses by errno") { "connect4" } else { "connect4_legacy" };
+    let program: &mut CgroupSockAddr = other.program_mut(name).unwrap().try_into().unwrap();
     program.load().unwrap();
     program.attach(File::open(&lab.guarded).unwrap(), CgroupAttachMode::Single).unwrap();
 

@@ -266,3 +266,17 @@ fn an_endpoint_that_leads_back_to_the_proxy_gets_508() {
         (508, "breaker-agent; error=proxy_loop_detected")
     );
 }
+
+#[test]
+fn an_admin_port_that_is_taken_names_its_key_and_does_not_stop_a_sidecar_from_guarding() {
+    let lab = Lab::new();
+    let (_exporter, _server) = (Server::start(Agent::ADMIN), Server::start(A));
+    lab.write("breaker.toml", Lab::direct(&[A], "", ""));
+    let flags = ["--config", "breaker.toml", "--socket", "admin.sock"];
+    let mut sidecar = lab.launch(Launch::Sidecar);
+    let _agent = Process::quiet(sidecar.arg("run").args(flags).arg("--cgroup").arg(&lab.guarded));
+    let cli = |words: &[&str]| run(lab.launch(Launch::Root).args(words).args(flags));
+    until("it takes commands", || cli(&["force", "open", A]).0 == 0);
+    assert_eq!(lab.dial(A), Dial::Refused);
+    assert_contains!(cli(&["status"]).1, "set admin.listen to another");
+}

@@ -1,5 +1,7 @@
 //! Each way to install, outside the checkout, and then the main job.
 
+mod pipelines;
+
 use std::{
     fs,
     os::unix::net::UnixDatagram,
@@ -10,6 +12,7 @@ use std::{
 use breaker_tests::*;
 
 const SERVER: &str = "192.0.2.10:80";
+const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 fn runs_the_main_job(lab: &Lab, binary: &Path) {
     let _server = Server::start(SERVER);
@@ -37,7 +40,7 @@ fn install_deb(lab: &Lab) -> PathBuf {
     lab.write("root/var/lib/dpkg/status", "");
     // This root has no libc of its own, and a slim image's dpkg would leave the man pages out.
     sh(&format!(
-        "dpkg --root {root:?} --log /dev/null --force-depends --path-include '*' --install {}/*.deb",
+        "dpkg --root {root:?} --log /dev/null --force-depends --path-include '*' --install {}/*_{ARCHITECTURE}.deb",
         variable("DIST")
     ));
     root
@@ -56,11 +59,34 @@ fn the_tarball_runs_the_main_job() {
     let lab = Lab::new();
     let prefix = lab.path("prefix");
     sh(&format!(
-        "mkdir {prefix:?}; tar -C {prefix:?} --strip-components 1 -xzf {}/*.tar.gz",
+        "mkdir {prefix:?}; tar -C {prefix:?} --strip-components 1 -xzf {}/*-{ARCHITECTURE}.tar.gz",
         variable("DIST")
     ));
     has_its_extras(&prefix);
     runs_the_main_job(&lab, &prefix.join("bin/breaker-agent"));
+}
+
+#[test]
+fn the_binary_asks_for_no_glibc_newer_than_ubuntu_20_04s() {
+    let lab = Lab::new();
+    let headers = sh(&format!("objdump -p {:?}", install_deb(&lab).join("usr/bin/breaker-agent")));
+    let minor = |word: &str| word.strip_prefix("GLIBC_2.")?.split('.').next()?.parse::<u32>().ok();
+    let newest = headers.split_whitespace().filter_map(minor).max().unwrap();
+    assert!(newest <= 31, "it needs glibc 2.{newest}");
+}
+
+#[test]
+fn the_checksums_cover_every_file_and_the_sbom_and_the_image_can_be_read() {
+    let in_dist = |script: &str| sh(&format!("cd {}; {script}", variable("DIST")));
+    assert_eq!(
+        in_dist("sha256sum --check SHA256SUMS | cut -d: -f1 | sort"),
+        in_dist("ls breaker* | sort")
+    );
+    let sbom: serde_json::Value = serde_json::from_str(&in_dist("cat *.cdx.json")).unwrap();
+    let has =
+        |name: &str| sbom["components"].as_array().unwrap().iter().any(|it| it["name"] == name);
+    assert_eq!(["hyper", "aya-ebpf", "proptest"].map(has), [true, true, false]);
+    assert_contains!(in_dist("skopeo inspect oci-archive:$(ls *-image.tar)"), ARCHITECTURE);
 }
 
 /// Here the lab's binary is the one that `cargo install --git` made.

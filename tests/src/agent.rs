@@ -99,6 +99,21 @@ impl Lab {
         agent
     }
 
+    /// A command of a plain user, who may use sudo for anything if `may_sudo`. It is `env`, so its
+    /// first arguments may be `NAME=value`s.
+    pub fn as_plain_user(&self, may_sudo: bool) -> Command {
+        let rights = if may_sudo { "nobody ALL=(ALL) NOPASSWD: ALL" } else { "" };
+        let policy =
+            format!("Defaults env_reset, use_pty, !fqdn, secure_path=/usr/bin:/bin\n{rights}\n");
+        let mut command = Self::command_in(&self.cgroup.join("agent"), "unshare");
+        let script = r#"mount --bind "$0" /etc/sudoers && exec "$@""#;
+        command
+            .args(["--mount", "sh", "-c", script])
+            .arg(self.write(&format!("sudoers-{may_sudo}"), policy));
+        command.args(NOBODY).arg("env").current_dir(self.path(""));
+        command
+    }
+
     /// `breaker-agent exec`, up to and including the `--`.
     pub fn exec(&self, config: Option<&str>) -> Command {
         let mut command = self.launch(Launch::Root);

@@ -15,6 +15,8 @@ use nix::{
     libc::ECONNREFUSED,
     mount::{MntFlags, MsFlags, mount, umount2},
     sched::{CloneFlags, unshare},
+    sys::signal::{Signal, kill},
+    unistd::Pid,
 };
 use socket2::Socket;
 use tempfile::TempDir;
@@ -243,7 +245,6 @@ impl Drop for Lab {
     fn drop(&mut self) {
         self.sockets.take();
         // Every process in there is one that this lab started.
-        _ = fs::write(self.cgroup.join("cgroup.kill"), "1");
         let start = Instant::now();
         while remove_cgroup(&self.cgroup).is_err_and(|error| error.kind() != ErrorKind::NotFound)
             && start.elapsed() < PATIENCE
@@ -261,7 +262,15 @@ impl Drop for Lab {
     }
 }
 
+/// `cgroup.kill` would be shorter, but Linux 5.10 lacks it.
 fn remove_cgroup(path: &Path) -> io::Result<()> {
+    for pid in fs::read_to_string(path.join("cgroup.procs"))?.lines() {
+        _ = pid
+            .parse()
+            .ok()
+            .filter(|&pid| pid > 0)
+            .map(|pid| kill(Pid::from_raw(pid), Signal::SIGKILL));
+    }
     for entry in fs::read_dir(path)?.flatten().filter(|entry| entry.path().is_dir()) {
         remove_cgroup(&entry.path())?;
     }

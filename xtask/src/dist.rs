@@ -1,11 +1,15 @@
-//! The tarball and the .deb. Both hold the same tree.
+//! What a release holds: a tarball and a .deb with the same tree, the image, an SBOM and checksums.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{build_release, root, setup, target_dir};
+use crate::{
+    image,
+    portable::{self, Architecture},
+    root, sbom, setup, target_dir,
+};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const COMPLETIONS: [(&str, &str); 3] = [
@@ -18,39 +22,44 @@ pub fn folder() -> PathBuf {
     target_dir().join("dist")
 }
 
-/// As Debian and OCI name it.
-pub fn architecture() -> &'static str {
-    match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
+pub fn build(sh: &Shell, architectures: &[Architecture]) -> Result<()> {
+    setup::packages(sh, &["dpkg"])?;
+    sh.remove_path(folder())?;
+    let output = sh.create_dir(folder())?;
+    for &architecture in architectures {
+        package(sh, architecture, &output)?;
     }
+    image::build(sh, architectures)?;
+    sh.write_file(output.join(format!("breaker-agent-{VERSION}.cdx.json")), sbom::build(sh)?)?;
+    let _here = sh.push_dir(output);
+    let files = sh.read_dir(".")?;
+    let names = files.iter().filter_map(|file| file.file_name());
+    Ok(sh.write_file("SHA256SUMS", cmd!(sh, "sha256sum {names...}").read()? + "\n")?)
 }
 
-pub fn build(sh: &Shell) -> Result<()> {
-    let binary = build_release(sh)?;
-    setup::packages(sh, &["dpkg"])?;
+fn package(sh: &Shell, architecture: Architecture, output: &Path) -> Result<()> {
     let stage = sh.create_temp_dir()?;
-    let (stage, output) = (stage.path(), sh.create_dir(folder())?);
-    let prefix = stage.join("usr");
-    fill(sh, &binary, &prefix)?;
+    let stage = stage.path();
+    fill(sh, &portable::agent(sh, architecture)?, &stage.join("usr"))?;
+    let control = sh
+        .read_file("deploy/debian/control")?
+        .replace("@VERSION@", VERSION)
+        .replace("@ARCHITECTURE@", architecture.name())
+        .replace("@LIBC@", portable::GLIBC);
+    sh.write_file(stage.join("DEBIAN/control"), control)?;
+    sh.write_file(stage.join("DEBIAN/conffiles"), "/etc/breaker/breaker.toml\n")?;
+    for script in ["postinst", "prerm", "postrm"] {
+        cmd!(sh, "install deploy/debian/{script} {stage}/DEBIAN").quiet().run()?;
+    }
+    copy(sh, "deploy/systemd/breaker.toml".as_ref(), &stage.join("etc/breaker"))?;
+    cmd!(sh, "chmod -R u=rwX,go=rX {stage}").quiet().run()?;
 
-    let name = format!("breaker-agent-{VERSION}-linux-{}", architecture());
+    let name = format!("breaker-agent-{VERSION}-linux-{}", architecture.name());
     let tarball = output.join(format!("{name}.tar.gz"));
     cmd!(sh, "tar -C {stage} --owner=0 --group=0 --transform s,^usr,{name}, -czf {tarball} usr")
         .run()?;
-
-    let libc = cmd!(sh, "getconf GNU_LIBC_VERSION").read()?.replace("glibc ", "");
-    let control = sh.read_file("deploy/debian/control")?;
-    let control = control
-        .replace("@VERSION@", VERSION)
-        .replace("@ARCHITECTURE@", architecture())
-        .replace("@LIBC@", &libc);
-    sh.write_file(stage.join("DEBIAN/control"), control)?;
-    sh.write_file(stage.join("DEBIAN/conffiles"), "/etc/breaker/breaker.toml\n")?;
-    copy(sh, "deploy/systemd/breaker.toml".as_ref(), &stage.join("etc/breaker"))?;
-    cmd!(sh, "chmod -R u=rwX,go=rX {stage}").quiet().run()?;
-    Ok(cmd!(sh, "dpkg-deb --root-owner-group --build {stage} {output}").run()?)
+    // Ubuntu's default is zstd, which Debian 11 cannot unpack.
+    Ok(cmd!(sh, "dpkg-deb -Zxz --root-owner-group --build {stage} {output}").run()?)
 }
 
 fn fill(sh: &Shell, binary: &Path, prefix: &Path) -> Result<()> {
@@ -61,6 +70,7 @@ fn fill(sh: &Shell, binary: &Path, prefix: &Path) -> Result<()> {
         copy(sh, file.as_ref(), &docs)?;
     }
     cmd!(sh, "cp -r docs examples {docs}").quiet().run()?;
+    let binary = portable::agent(sh, Architecture::HOST)?;
     let pages = sh.create_dir(prefix.join("share/man/man1"))?;
     cmd!(sh, "{binary} man {pages}").quiet().run()?;
     cmd!(sh, "gzip -9nr {pages}").quiet().run()?;

@@ -88,7 +88,7 @@ fn build(sh: &Shell) -> Result<Vec<u8>> {
 }
 
 /// The standard library's sources: from rustup if it can, else from conda-forge.
-fn rust_sources(sh: &Shell) -> Result<PathBuf> {
+pub fn rust_sources(sh: &Shell) -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     let in_sysroot = Path::new(&cmd!(sh, "rustc --print sysroot").read()?).join(LIBRARY);
     let version = cmd!(sh, "rustc --version").read()?;

@@ -1,80 +1,105 @@
-//! A container image that holds the binary, the libraries that it links, and CA roots.
+//! A container image that holds the binary, the C library, and CA roots, for each architecture.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use xshell::{Shell, cmd};
+use xshell::Shell;
 
-use crate::{build_release, dist, setup};
+use crate::{
+    debian, dist,
+    portable::{self, Architecture},
+    target_dir,
+};
 
-/// Not this machine's bundle, which may hold its owner's private roots.
-const PUBLIC_ROOTS: &str = "/usr/share/ca-certificates/mozilla";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+const NAME: &str = concat!("localhost/breaker-agent:", env!("CARGO_PKG_VERSION"));
+/// The binary asks for each, since an old glibc had them apart.
+const LIBRARIES: [&str; 4] = ["libc.so.6", "libdl.so.2", "libm.so.6", "libpthread.so.0"];
 
-/// The archive is in the OCI layout, and has the manifest that `docker load` reads as well.
-pub fn build(sh: &Shell) -> Result<PathBuf> {
-    let binary = build_release(sh)?;
-    setup::packages(sh, &["ca-certificates"])?;
-    let roots = sh
-        .read_dir(PUBLIC_ROOTS)?
-        .iter()
-        .map(|file| sh.read_file(file))
-        .collect::<Result<String, _>>()?;
-    let mut files = vec![
-        ("usr/bin/breaker-agent".into(), sh.read_binary_file(&binary)?),
-        ("etc/ssl/certs/ca-certificates.crt".into(), roots.into_bytes()),
-    ];
-    for library in libraries(sh, &binary)? {
-        files.push((library.strip_prefix("/")?.to_owned(), sh.read_binary_file(&library)?));
-    }
+type Files = Vec<(PathBuf, Vec<u8>)>;
 
+/// The archive is in the OCI layout, with one index for all architectures. It also has the list that
+/// older `docker load` reads, where each has a tag of its own, and the first has the plain one too.
+pub fn build(sh: &Shell, architectures: &[Architecture]) -> Result<PathBuf> {
     let mut archive = Archive::default();
-    let layer = archive.blob("application/vnd.oci.image.layer.v1.tar", tar(&files)?);
-    let config = json!({
-        "architecture": dist::architecture(),
-        "os": "linux",
-        "config": {
-            "Entrypoint": ["/usr/bin/breaker-agent"],
-            "Cmd": ["run"],
-            "Env": ["PATH=/usr/bin"],
-            "Labels": {"org.opencontainers.image.version": VERSION, "org.opencontainers.image.licenses": env!("CARGO_PKG_LICENSE")},
-        },
-        "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
-    });
-    let config =
-        archive.blob("application/vnd.oci.image.config.v1+json", config.to_string().into());
-    let media_type = "application/vnd.oci.image.manifest.v1+json";
-    let manifest =
-        json!({"schemaVersion": 2, "mediaType": media_type, "config": config, "layers": [layer]});
-    let mut manifest = archive.blob(media_type, manifest.to_string().into());
-    let name = format!("localhost/breaker-agent:{VERSION}");
-    manifest["annotations"] =
-        json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": VERSION});
+    let (mut manifests, mut for_docker) = (Vec::new(), Vec::new());
+    for &architecture in architectures {
+        let layer = tar(&files(sh, architecture)?)?;
+        let layer = archive.blob("application/vnd.oci.image.layer.v1.tar", layer);
+        let config = json!({
+            "architecture": architecture.name(),
+            "os": "linux",
+            "config": {
+                "Entrypoint": ["/usr/bin/breaker-agent"],
+                "Cmd": ["run"],
+                "Env": ["PATH=/usr/bin"],
+                "Labels": {"org.opencontainers.image.version": VERSION, "org.opencontainers.image.licenses": env!("CARGO_PKG_LICENSE")},
+            },
+            "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
+        });
+        let config =
+            archive.blob("application/vnd.oci.image.config.v1+json", config.to_string().into());
+        let mut tags = vec![format!("{NAME}-{}", architecture.name())];
+        tags.extend(for_docker.is_empty().then(|| NAME.into()));
+        for_docker.push(
+            json!({"Config": blob_path(&config), "RepoTags": tags, "Layers": [blob_path(&layer)]}),
+        );
+        let mut manifest = archive.document(
+            "application/vnd.oci.image.manifest.v1+json",
+            json!({"config": config, "layers": [layer]}),
+        );
+        manifest["platform"] = json!({"architecture": architecture.name(), "os": "linux"});
+        manifests.push(manifest);
+    }
+    let mut index = archive
+        .document("application/vnd.oci.image.index.v1+json", json!({"manifests": manifests}));
+    index["annotations"] =
+        json!({"io.containerd.image.name": NAME, "org.opencontainers.image.ref.name": VERSION});
     archive.json("oci-layout", &json!({"imageLayoutVersion": "1.0.0"}));
-    archive.json("index.json", &json!({"schemaVersion": 2, "manifests": [manifest]}));
-    archive.json(
-        "manifest.json",
-        &json!([{"Config": blob_path(&config), "RepoTags": [name], "Layers": [blob_path(&layer)]}]),
-    );
+    archive.json("index.json", &json!({"schemaVersion": 2, "manifests": [index]}));
+    archive.json("manifest.json", &json!(for_docker));
 
     let path = dist::folder().join(format!("breaker-agent-{VERSION}-image.tar"));
     sh.write_file(&path, tar(&archive.0)?)?;
-    eprintln!("Wrote {name} to {}", path.display());
+    eprintln!("Wrote {NAME} to {}", path.display());
     Ok(path)
 }
 
-/// The shared libraries that `binary` needs, its loader included.
-pub fn libraries(sh: &Shell, binary: &Path) -> Result<Vec<PathBuf>> {
-    let listing = cmd!(sh, "ldd {binary}")
-        .read()
-        .with_context(|| format!("cannot list the libraries of {}", binary.display()))?;
-    Ok(listing.split_whitespace().filter(|word| word.starts_with('/')).map(PathBuf::from).collect())
+/// What a container of the image sees, in a folder.
+pub fn unpacked(sh: &Shell, architecture: Architecture) -> Result<PathBuf> {
+    let folder = target_dir().join(format!("image-{}", architecture.name()));
+    sh.remove_path(&folder)?;
+    tar::Archive::new(&tar(&files(sh, architecture)?)?[..]).unpack(&folder)?;
+    Ok(folder)
+}
+
+/// The roots are Debian's and not this machine's, which may hold its owner's private ones.
+fn files(sh: &Shell, architecture: Architecture) -> Result<Files> {
+    let debian =
+        debian::unpacked(sh, debian::BOOKWORM, architecture, &["ca-certificates", "libc6"])?;
+    let roots = sh.read_dir(debian.join("usr/share/ca-certificates/mozilla"))?;
+    let roots = roots.iter().map(|file| sh.read_file(file)).collect::<Result<String, _>>()?;
+    let mut files = vec![
+        ("usr/bin/breaker-agent".into(), sh.read_binary_file(portable::agent(sh, architecture)?)?),
+        ("etc/ssl/certs/ca-certificates.crt".into(), roots.into_bytes()),
+    ];
+    let folder = Path::new("lib").join(format!("{}-linux-gnu", architecture.machine()));
+    let (place, loader) = match architecture {
+        Architecture::Amd64 => ("lib64", "ld-linux-x86-64.so.2"),
+        Architecture::Arm64 => ("lib", "ld-linux-aarch64.so.1"),
+    };
+    let read = |name| sh.read_binary_file(debian.join(&folder).join(name));
+    files.push((Path::new(place).join(loader), read(loader)?));
+    for library in LIBRARIES {
+        files.push((folder.join(library), read(library)?));
+    }
+    Ok(files)
 }
 
 #[derive(Default)]
-struct Archive(Vec<(PathBuf, Vec<u8>)>);
+struct Archive(Files);
 
 impl Archive {
     /// Returns its descriptor.
@@ -82,6 +107,12 @@ impl Archive {
         let descriptor = json!({"mediaType": media_type, "digest": format!("sha256:{:x}", Sha256::digest(&bytes)), "size": bytes.len()});
         self.0.push((blob_path(&descriptor).into(), bytes));
         descriptor
+    }
+
+    /// A manifest or an index. Returns its descriptor.
+    fn document(&mut self, media_type: &str, mut fields: Value) -> Value {
+        (fields["schemaVersion"], fields["mediaType"]) = (2.into(), media_type.into());
+        self.blob(media_type, fields.to_string().into())
     }
 
     fn json(&mut self, path: &str, value: &Value) {

@@ -1,24 +1,73 @@
 //! Runs the kernel tests on Debian's kernels, in QEMU, on pure cgroup v2.
 
-use std::{
-    path::{Path, PathBuf},
-    process::{Command, Stdio},
-};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::{image, setup, target_dir};
+use crate::{
+    debian::{self, BOOKWORM, BULLSEYE},
+    portable::{self, Architecture},
+    qemu::{self, Machine},
+    setup, target_dir,
+};
 
-/// Each series, and whether the agent gets only its two capabilities there. The older verifier is
-/// the stricter one about that.
-const BOOTS: [(&str, bool); 2] = [("6.1", true), ("6.12", false)];
+pub struct Boot {
+    name: &'static str,
+    architecture: Architecture,
+    sources: &'static [&'static str],
+    kernel: &'static str,
+    /// The agent gets only its two capabilities, about which older verifiers are the stricter.
+    two_capabilities: bool,
+    /// The tests that need what this kernel lacks: XDP's helpers, MPTCP, or reading a socket's timeouts.
+    lacks: &'static [&'static str],
+}
+
+const LINUX_6_1: Boot = Boot {
+    name: "linux-6.1",
+    architecture: Architecture::Amd64,
+    sources: BOOKWORM,
+    kernel: "linux-image-cloud-amd64",
+    two_capabilities: true,
+    lacks: &[],
+};
+pub const AMD64: &[Boot] = &[
+    Boot {
+        name: "linux-5.10",
+        sources: BULLSEYE,
+        lacks: &[
+            "xdp::",
+            "privileges::doctor_sees",
+            "an_mptcp_socket",
+            "discovery::a_released_handshake",
+            "stalls::a_stalled_write",
+            "stalls::a_connection_that_answers",
+        ],
+        ..LINUX_6_1
+    },
+    LINUX_6_1,
+    Boot {
+        name: "linux-6.12",
+        kernel: "linux-image-6.12-cloud-amd64",
+        two_capabilities: false,
+        ..LINUX_6_1
+    },
+];
+pub const ARM64: &[Boot] = &[Boot {
+    name: "linux-6.1-arm64",
+    architecture: Architecture::Arm64,
+    kernel: "linux-image-cloud-arm64",
+    ..LINUX_6_1
+}];
+
 /// The modules of the kernel tests that are about the kernel. The rest are about HTTP.
-const SUITES: [&str; 11] = [
+const SUITES: [&str; 13] = [
     "hooks::",
     "discovery::",
     "xdp::",
     "privileges::",
+    "rewrite::",
+    "reports::a_lone_client",
     "stalls::a_stalled_write",
     "stalls::a_connection_that_answers",
     "silence::a_postgresql",
@@ -27,124 +76,78 @@ const SUITES: [&str; 11] = [
     "harm::a_clients_own",
     "harm::a_server_that_starts",
 ];
-const PROGRAMS: [&str; 7] = ["curl", "dash", "mount", "ip", "nft", "setpriv", "unshare"];
+const USERLAND: [&str; 7] =
+    ["busybox-static", "curl", "dash", "iproute2", "mount", "nftables", "util-linux"];
 const MODULES: [&str; 6] =
     ["veth", "nf_tables", "nft_reject_inet", "nft_quota", "crc32c_generic", "tcp_diag"];
-/// `init` prints it if the tests passed.
-const PASSED: &str = "kernel tests exited with 0";
 
-pub fn run(sh: &Shell, agent: &Path, filters: &[String]) -> Result<()> {
-    setup::packages(sh, &["busybox-static", "cpio", "kmod", "qemu-system-x86", "xz-utils"])?;
+/// `image` is the container image's tree, which has to be enough for the agent to start.
+pub fn run(sh: &Shell, boots: &[Boot], image: &Path, filters: &[String]) -> Result<()> {
+    setup::packages(sh, &["cpio", "kmod", "xz-utils"])?;
     let _path = setup::push_path(sh, "/usr/sbin:/sbin".as_ref());
     let filters = if filters.is_empty() { SUITES.join(" ") } else { filters.join(" ") };
-    let mut machines = Vec::new();
-    for (series, two_capabilities) in BOOTS {
-        let kernel = fetch(sh, series)?;
-        let [initramfs, log] =
-            ["cpio", "log"].map(|kind| target_dir().join(format!("linux-{series}.{kind}")));
-        let setting = if two_capabilities { "BREAKER_TEST_TWO_CAPABILITIES=1 " } else { "" };
-        let tests =
-            format!("{setting}exec /lab/deps/kernel --test-threads 2 --skip scan:: {filters}");
-        pack(sh, &kernel, agent, &tests, &initramfs)?;
-        let files = sh.read_dir(kernel.join("boot"))?;
-        let image = files
-            .iter()
-            .find(|file| file.to_string_lossy().contains("vmlinuz"))
-            .context("no vmlinuz")?;
-        let boot = "console=ttyS0 quiet panic=-1 softlockup_panic=1 mitigations=off";
-        // With a thread for each CPU, QEMU can loop for ever on code that the kernel is patching.
-        let qemu = cmd!(
-            sh,
-            "timeout --foreground 900 qemu-system-x86_64 -accel tcg,thread=single -cpu max -smp 2 -m 1536 -nic none -display none -no-reboot -serial file:{log} -kernel {image} -initrd {initramfs} -append {boot}"
-        );
-        machines.push((series, log.clone(), Command::from(qemu)));
-    }
-    eprintln!("Running the tests in QEMU, which takes a few minutes");
-    let running: Vec<_> =
-        machines.iter_mut().map(|(.., qemu)| qemu.stdin(Stdio::null()).spawn()).collect();
-    let endings: Vec<_> = running.into_iter().map(|qemu| qemu?.wait()).collect();
-    for ((series, log, _), ending) in machines.iter().zip(endings) {
-        let output = String::from_utf8_lossy(&sh.read_binary_file(log)?).into_owned();
-        println!("{output}");
-        ensure!(
-            ending?.success() && output.contains(PASSED) && !output.contains("running 0 tests"),
-            "the kernel tests failed on Linux {series}"
-        );
-    }
-    Ok(())
+    let machines = boots.iter().map(|boot| prepare(sh, boot, image, &filters));
+    qemu::run(sh, &mut machines.collect::<Result<Vec<_>>>()?)
 }
 
-/// The newest kernel of the series, unpacked.
-fn fetch(sh: &Shell, series: &str) -> Result<PathBuf> {
-    let folder = setup::cache()?.join(format!("linux-{series}"));
-    if folder.exists() {
-        return Ok(folder);
-    }
-    setup::update_package_lists(sh)?;
-    let pattern = format!(r"^linux-image-{}\..*-cloud-amd64-unsigned$", series.replace('.', r"\."));
-    let listing = cmd!(sh, "apt-cache search --names-only {pattern}").read()?;
-    let numbers = |name: &&str| {
-        name.split(|c: char| !c.is_ascii_digit())
-            .filter_map(|part| part.parse().ok())
-            .collect::<Vec<u32>>()
-    };
-    let package = listing.lines().filter_map(|line| line.split(' ').next()).max_by_key(numbers);
-    let package = package.with_context(|| {
-        format!(
-            "apt knows no Linux {series}; this suite needs Debian 12's sources, security included"
-        )
-    })?;
-    let download = sh.create_temp_dir()?;
-    let _here = sh.push_dir(download.path());
-    cmd!(sh, "apt-get -qq download {package}").run()?;
-    let (debs, unpacked) =
-        (sh.read_dir(".")?, sh.create_dir(folder.with_added_extension("partial"))?);
-    cmd!(sh, "dpkg-deb --extract {debs...} {unpacked}").run()?;
-    if !unpacked.join("lib").exists() {
-        std::os::unix::fs::symlink("usr/lib", unpacked.join("lib"))?;
-    }
-    let release = release_of(sh, &unpacked)?;
-    cmd!(sh, "depmod --basedir {unpacked} {release}").run()?;
-    std::fs::rename(unpacked, &folder)?;
-    Ok(folder)
-}
-
-fn release_of(sh: &Shell, kernel: &Path) -> Result<String> {
-    let modules =
-        sh.read_dir(kernel.join("lib/modules"))?.pop().context("the kernel has no modules")?;
-    Ok(modules.file_name().unwrap_or_default().to_string_lossy().into_owned())
-}
-
-fn pack(sh: &Shell, kernel: &Path, agent: &Path, command: &str, initramfs: &Path) -> Result<()> {
+fn prepare(sh: &Shell, boot: &Boot, image: &Path, filters: &str) -> Result<Machine> {
+    let &Boot { name, architecture, .. } = boot;
     let stage = sh.create_temp_dir()?;
     let stage = stage.path();
-    let install = |from: &Path, to: &str| -> Result<()> {
-        let to = stage.join(to.trim_start_matches('/'));
-        Ok(cmd!(sh, "install -D {from} {to}").quiet().run()?)
-    };
-    let mut programs = vec![
-        (agent.to_owned(), "lab/breaker-agent".to_owned()),
-        (target_dir().join("debug/lab"), "lab/lab".into()),
-        (test_binary(sh)?, "lab/deps/kernel".into()),
-    ];
-    for name in PROGRAMS {
-        programs.push((cmd!(sh, "which {name}").read()?.into(), format!("usr/bin/{name}")));
-    }
-    for (from, to) in &programs {
-        install(from, to)?;
-        image::libraries(sh, from)?
-            .iter()
-            .try_for_each(|library| install(library, &library.to_string_lossy()))?;
-    }
-    install("/bin/busybox".as_ref(), "bin/busybox")?;
-    install("tests/qemu/init".as_ref(), "init")?;
-    sh.write_file(stage.join("command"), command)?;
+    let userland = debian::unpacked(sh, BOOKWORM, architecture, &USERLAND)?;
+    cmd!(sh, "cp -a {userland}/. {stage}").quiet().run()?;
+    cmd!(sh, "cp -a {image} {stage}/image").quiet().run()?;
 
-    // Numbered, so that `init` loads each after those that it needs.
-    let release = release_of(sh, kernel)?;
+    let (build, folder) = if architecture == Architecture::HOST {
+        (cmd!(sh, "cargo build --locked --workspace"), target_dir())
+    } else {
+        let build = portable::cargo(sh, architecture)?.args(["-p", "breaker-tests", "--bins"]);
+        (build, target_dir().join(architecture.triple()))
+    };
+    let files = [
+        (qemu::test_binary(build, "kernel")?, "lab/deps/kernel"),
+        (folder.join("debug/lab"), "lab/lab"),
+        (image.join("usr/bin/breaker-agent"), "lab/breaker-agent"),
+        ("tests/qemu/init".into(), "init"),
+    ];
+    for (from, to) in files {
+        cmd!(sh, "install -D {from} {stage}/{to}").quiet().run()?;
+    }
+    let setting = if boot.two_capabilities { "BREAKER_TEST_TWO_CAPABILITIES=1" } else { "" };
+    let skipped: String = boot.lacks.iter().map(|test| format!("--skip {test} ")).collect();
+    sh.write_file(
+        stage.join("command"),
+        format!(
+            "chroot /image /usr/bin/breaker-agent --version && \
+             {setting} exec /lab/deps/kernel --test-threads 2 --skip scan:: {skipped}{filters}"
+        ),
+    )?;
+
+    let kernel = debian::unpacked(sh, boot.sources, architecture, &[boot.kernel])?;
+    let files = sh.read_dir(kernel.join("boot"))?;
+    let release = files.iter().find_map(|it| it.file_name()?.to_str()?.strip_prefix("vmlinuz-"));
+    let release = release.context("no vmlinuz")?;
+    add_modules(sh, &kernel, release, stage)?;
+    let initramfs = target_dir().join(format!("{name}.cpio"));
+    let here = sh.push_dir(stage);
+    cmd!(sh, "chmod 755 .").quiet().run()?;
+    cmd!(sh, "cpio --create --quiet --format newc --owner 0:0 --file {initramfs}")
+        .stdin(cmd!(sh, "find .").read()?)
+        .quiet()
+        .run()?;
+    drop(here);
+    let vmlinuz = kernel.join(format!("boot/vmlinuz-{release}"));
+    Machine::new(sh, name, architecture, [&vmlinuz, &initramfs], "")
+}
+
+/// They are numbered, so that `init` loads each after those that it needs.
+fn add_modules(sh: &Shell, kernel: &Path, release: &str, stage: &Path) -> Result<()> {
+    let in_usr = kernel.join("usr/lib/modules").join(release).exists();
+    let base = if in_usr { kernel.join("usr") } else { kernel.into() };
+    cmd!(sh, "depmod --basedir {base} {release}").quiet().run()?;
     let listing = cmd!(
         sh,
-        "modprobe --dirname {kernel} --set-version {release} --show-depends --all {MODULES...}"
+        "modprobe --dirname {base} --set-version {release} --show-depends --all {MODULES...}"
     )
     .read()?;
     let mut modules: Vec<&str> = Vec::new();
@@ -156,25 +159,5 @@ fn pack(sh: &Shell, kernel: &Path, agent: &Path, command: &str, initramfs: &Path
             modules.push(module);
         }
     }
-    let _here = sh.push_dir(stage);
-    cmd!(sh, "chmod 755 .").quiet().run()?;
-    let files = cmd!(sh, "find .").read()?;
-    Ok(cmd!(sh, "cpio --create --quiet --format newc --owner 0:0 --file {initramfs}")
-        .stdin(files)
-        .quiet()
-        .run()?)
-}
-
-fn test_binary(sh: &Shell) -> Result<PathBuf> {
-    let messages = cmd!(
-        sh,
-        "cargo test --locked --quiet --workspace --test kernel --no-run --message-format json"
-    )
-    .read()?;
-    let messages =
-        messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
-    let mut built = messages.filter(|message| message["target"]["name"] == "kernel");
-    built
-        .find_map(|message| Some(message["executable"].as_str()?.into()))
-        .context("cargo built no kernel tests")
+    Ok(())
 }

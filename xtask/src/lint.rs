@@ -5,9 +5,21 @@ use xshell::{Shell, cmd};
 
 use crate::{ebpf, setup, target_dir};
 
-const SCRIPT_TOOLS: [&str; 2] = ["typescript@5.9.3", "oxlint@1.16.0"];
+const SHELL_SCRIPTS: [&str; 10] = [
+    ".ci/run",
+    "deploy/debian/postinst",
+    "deploy/debian/postrm",
+    "deploy/debian/prerm",
+    "deploy/github/finish.sh",
+    "deploy/github/hold.sh",
+    "deploy/github/install.sh",
+    "deploy/github/start.sh",
+    "tests/kubernetes/node.sh",
+    "tests/qemu/init",
+];
+const SCRIPT_TOOLS: [&str; 3] = ["typescript@5.9.3", "@types/node@20.19.0", "oxlint@1.16.0"];
 
-pub fn run(sh: &Shell) -> Result<()> {
+pub fn run(sh: &Shell, advisories: bool) -> Result<()> {
     for manifest in ["Cargo.toml", "breaker-ebpf/Cargo.toml", "fuzz/Cargo.toml"] {
         cmd!(sh, "cargo fmt --all --check --manifest-path {manifest}").run()?;
     }
@@ -21,8 +33,9 @@ pub fn run(sh: &Shell) -> Result<()> {
     .run()?;
 
     setup::packages(sh, &["npm", "shellcheck"])?;
-    cmd!(sh, "shellcheck .ci/run tests/kubernetes/node.sh tests/qemu/init").run()?;
-    let tools = setup::cache()?.join(SCRIPT_TOOLS.join("-"));
+    cmd!(sh, "shellcheck {SHELL_SCRIPTS...}").run()?;
+    pipelines_and_dependencies(sh, advisories)?;
+    let tools = setup::cache()?.join(SCRIPT_TOOLS.join("-").replace('/', "-"));
     if !tools.join("node_modules/.bin/oxlint").exists() {
         cmd!(sh, "npm install --silent --no-audit --no-fund --prefix {tools} {SCRIPT_TOOLS...}")
             .run()?;
@@ -31,6 +44,23 @@ pub fn run(sh: &Shell) -> Result<()> {
         setup::push_path(sh, &tools.join("node_modules/.bin")),
         "breaker-agent/dashboard/dashboard.js",
     );
-    cmd!(sh, "oxlint --deny-warnings {script}").run()?;
+    let (post, types) = ("deploy/github/finish/post.cjs", tools.join("node_modules/@types"));
+    cmd!(sh, "oxlint --deny-warnings {script} {post}").run()?;
+    cmd!(sh, "tsc --noEmit --allowJs --checkJs --strict --skipLibCheck --module node16 --typeRoots {types} --types node {post}").run()?;
     Ok(cmd!(sh, "tsc --noEmit --allowJs --checkJs --strict --target es2022 --lib es2024,dom,dom.iterable {script}").run()?)
+}
+
+fn pipelines_and_dependencies(sh: &Shell, advisories: bool) -> Result<()> {
+    let wanted = ["actionlint=1.7", "cargo-deny=0.19"];
+    let tools = setup::conda(sh, "linters", "bin/cargo-deny", &wanted)?.join("bin");
+    let workflows = sh.read_dir(".github/workflows")?;
+    cmd!(sh, "{tools}/actionlint {workflows...} deploy/github/example.yml").run()?;
+    let advisories = advisories.then_some("advisories");
+    cmd!(sh, "{tools}/cargo-deny --locked check --hide-inclusion-graph licenses bans sources {advisories...}").run()?;
+
+    let check = setup::python_tools(sh, &["check-jsonschema==0.35.0"])?.join("check-jsonschema");
+    cmd!(sh, "{check} --builtin-schema github-actions action.yml deploy/github/finish/action.yml")
+        .run()?;
+    cmd!(sh, "{check} --builtin-schema compose-spec deploy/compose/compose.yaml").run()?;
+    Ok(cmd!(sh, "{check} --builtin-schema gitlab-ci deploy/gitlab/breaker.yml").run()?)
 }

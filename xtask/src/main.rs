@@ -1,10 +1,16 @@
 //! Set-up, build, test, demo, benchmark and packaging. Each task installs what it needs.
 
+mod debian;
 mod dist;
 mod ebpf;
 mod image;
 mod kernels;
 mod lint;
+mod machine;
+mod passed;
+mod portable;
+mod qemu;
+mod sbom;
 mod setup;
 mod test;
 
@@ -15,6 +21,7 @@ use std::{
 
 use anyhow::Result;
 use clap::Parser;
+use portable::Architecture;
 use xshell::{Shell, cmd};
 
 #[derive(Parser)]
@@ -31,7 +38,11 @@ enum Task {
     /// Run the tests. Those on the real kernel use sudo
     Test(test::Options),
     /// Run rustfmt, clippy and the other languages' linters on everything
-    Lint,
+    Lint {
+        /// Also look for security advisories, which fetches their database
+        #[arg(long)]
+        advisories: bool,
+    },
     /// Show an upstream dying and recovering, in a network namespace and cgroup of its own
     Demo,
     /// Measure the agent beside its peers
@@ -45,9 +56,16 @@ enum Task {
         seconds: String,
     },
     /// Make an OCI image in target/dist, without a daemon or a base image
-    Image,
-    /// Make a tarball and a .deb in target/dist
-    Dist,
+    Image(Architectures),
+    /// Make a release in target/dist: tarballs, .debs, the image, an SBOM and checksums
+    Dist(Architectures),
+}
+
+#[derive(clap::Args)]
+struct Architectures {
+    /// Build only for this one
+    #[arg(long = "architecture", value_name = "NAME", default_values = ["amd64", "arm64"])]
+    wanted: Vec<Architecture>,
 }
 
 /// Options that the `lab` program parses.
@@ -68,7 +86,7 @@ fn main() -> Result<()> {
         Task::Ebpf { verify: true } => ebpf::verify(sh),
         Task::Ebpf { verify: false } => ebpf::rebuild(sh),
         Task::Test(options) => test::run(sh, &options),
-        Task::Lint => lint::run(sh),
+        Task::Lint { advisories } => lint::run(sh, advisories),
         Task::Demo => {
             setup::packages(sh, setup::LAB)?;
             lab(sh, &build_debug(sh)?, "demo", &[])
@@ -83,15 +101,15 @@ fn main() -> Result<()> {
                 ]
                 .concat(),
             )?;
-            lab(sh, &build_release(sh)?, "bench", &passed.arguments)
+            lab(sh, &portable::agent(sh, Architecture::HOST)?, "bench", &passed.arguments)
         }
         Task::Soak(passed) => {
             setup::packages(sh, setup::LAB)?;
-            lab(sh, &build_release(sh)?, "soak", &passed.arguments)
+            lab(sh, &portable::agent(sh, Architecture::HOST)?, "soak", &passed.arguments)
         }
         Task::Fuzz { seconds } => fuzz(sh, &seconds),
-        Task::Image => image::build(sh).map(drop),
-        Task::Dist => dist::build(sh),
+        Task::Image(it) => image::build(sh, &it.wanted).map(drop),
+        Task::Dist(it) => dist::build(sh, &it.wanted),
     }
 }
 
@@ -135,11 +153,9 @@ fn build_release(sh: &Shell) -> Result<PathBuf> {
 /// Runs the `lab` program of the tests' crate, as root.
 fn lab(sh: &Shell, agent: &Path, program: &str, arguments: &[OsString]) -> Result<()> {
     build_debug(sh)?;
-    let (as_root, lab) = (setup::as_root(), target_dir().join("debug/lab"));
-    let (first, rest) = as_root.split_first().expect("there is always `env`");
-    Ok(cmd!(sh, "{first} {rest...} BREAKER_BIN={agent} {lab} {program} {arguments...}")
-        .quiet()
-        .run()?)
+    let mut command = setup::root_command(sh).arg(format!("BREAKER_BIN={}", agent.display()));
+    command = command.arg(target_dir().join("debug/lab")).arg(program);
+    Ok(command.args(arguments).run()?)
 }
 
 fn fuzz(sh: &Shell, seconds: &str) -> Result<()> {

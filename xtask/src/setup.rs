@@ -7,10 +7,10 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use nix::unistd::Uid;
-use xshell::{PushEnv, Shell, cmd};
+use xshell::{Cmd, PushEnv, Shell, cmd};
 
 /// What every test on the real kernel needs.
-pub const LAB: &[&str] = &["curl", "iproute2", "nftables", "util-linux"];
+pub const LAB: &[&str] = &["curl", "iproute2", "nftables", "sudo", "util-linux"];
 pub const CLIENTS: &[&str] = &["git", "nginx-light", "npm", "python3-pip"];
 
 /// Debian's package, and a program that shows that it or an equal is installed.
@@ -25,6 +25,9 @@ const PROGRAMS: &[(&str, &str)] = &[
     ("chromium-driver", "chromedriver"),
     ("prometheus", "promtool"),
     ("qemu-system-x86", "qemu-system-x86_64"),
+    ("qemu-system-arm", "qemu-system-aarch64"),
+    ("binutils", "objdump"),
+    ("e2fsprogs", "mke2fs"),
     ("xz-utils", "xz"),
     ("kmod", "depmod"),
     ("golang-go", "go"),
@@ -89,7 +92,7 @@ pub fn packages(sh: &Shell, wanted: &[&str]) -> Result<()> {
 }
 
 /// A third party's broken source must not stop us. If Debian's own failed, the next step says so.
-pub fn update_package_lists(sh: &Shell) -> Result<()> {
+fn update_package_lists(sh: &Shell) -> Result<()> {
     apt(sh, &["update"]).or_else(|error| {
         eprintln!("warning: {error}");
         Ok(())
@@ -97,11 +100,8 @@ pub fn update_package_lists(sh: &Shell) -> Result<()> {
 }
 
 fn apt(sh: &Shell, arguments: &[&str]) -> Result<()> {
-    let as_root = as_root();
-    let (first, rest) = as_root.split_first().context("there is always `env`")?;
-    Ok(cmd!(sh, "{first} {rest...} DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 {arguments...}")
-        .quiet()
-        .run()?)
+    let apt = ["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-oDPkg::Lock::Timeout=300"];
+    Ok(root_command(sh).args(apt).args(arguments).run()?)
 }
 
 /// Returns the folder that holds its program.
@@ -129,4 +129,23 @@ pub fn conda(sh: &Shell, name: &str, proof: &str, arguments: &[&str]) -> Result<
         })?;
     }
     Ok(prefix)
+}
+
+/// Programs from PyPI, in an environment of their own. Returns the folder that holds them.
+pub fn python_tools(sh: &Shell, wanted: &[&str]) -> Result<PathBuf> {
+    let prefix = cache()?.join(wanted.join("-").replace("==", "-"));
+    let (folder, proof) = (prefix.join("bin"), prefix.join("complete"));
+    if !proof.exists() {
+        packages(sh, &["python3-venv"])?;
+        cmd!(sh, "python3 -m venv {prefix}").run()?;
+        cmd!(sh, "{folder}/pip install --quiet --disable-pip-version-check {wanted...}").run()?;
+        sh.write_file(proof, "")?;
+    }
+    Ok(folder)
+}
+
+/// A command that runs as root. Its arguments may begin with `NAME=value`s.
+pub fn root_command(sh: &Shell) -> Cmd<'_> {
+    let words = as_root();
+    sh.cmd(&words[0]).args(&words[1..]).quiet()
 }

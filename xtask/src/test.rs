@@ -5,14 +5,16 @@ use std::path::Path;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{build_debug, build_release, dist, image, kernels, setup, target_dir};
+use crate::{
+    build_debug, dist, image, kernels, machine, passed, portable::Architecture, setup, target_dir,
+};
 
 /// The tests mostly wait for timers, so more of them can run than there are cores.
 const THREADS: &str = "6";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// curl, pip, npm, cargo, skopeo, nghttp2, gRPC, Python, Node and Java, with nginx and a registry
+    /// curl, pip, npm, Go, cargo, skopeo, nghttp2, gRPC, Python, Node and Java, with nginx and a registry
     #[arg(long)]
     clients: bool,
     /// The dashboard, in headless Chromium
@@ -21,25 +23,35 @@ pub struct Options {
     /// The metrics and the alert rules, with promtool
     #[arg(long)]
     monitoring: bool,
-    /// The kernel tests on Debian's Linux 6.1 and 6.12, in QEMU
+    /// The kernel tests on Debian's Linux 5.10, 6.1 and 6.12, in QEMU
     #[arg(long)]
     kernels: bool,
+    /// The release for arm64, and the kernel tests with it, in QEMU
+    #[arg(long)]
+    arm64: bool,
+    /// The .deb, the unit, Compose and the Docker recipe, on Debian in QEMU
+    #[arg(long)]
+    machine: bool,
     /// The sidecar, and the Helm chart, on a one-node cluster
     #[arg(long)]
     kubernetes: bool,
-    /// The .deb, the tarball and `cargo install --git`
+    /// The .deb, the tarball, `cargo install --git`, the GitHub Action and the GitLab template
     #[arg(long)]
     packages: bool,
     /// The default tests, and every suite above
     #[arg(long)]
     all: bool,
+    /// With --all, leave out a suite in QEMU if its files are as when it last passed
+    #[arg(long, requires = "all")]
+    changed: bool,
     /// Run only the tests whose names contain one of these
     filters: Vec<String>,
 }
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
-    let Options { clients, browser, monitoring, kernels, kubernetes, packages, all, ref filters } =
-        *options;
+    let Options { clients, browser, monitoring, kernels, kubernetes, packages, all, .. } = *options;
+    let Options { arm64, machine, changed, ref filters, .. } = *options;
+    let host = [Architecture::HOST];
     setup::packages(sh, setup::LAB)?;
     let agent = build_debug(sh)?;
     let suite = |name: &str, threads: &str, agent: &Path, variables: &[String]| -> Result<()> {
@@ -52,7 +64,16 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         let runner = format!("target.'cfg(all())'.runner={}", serde_json::to_string(&runner)?);
         Ok(cmd!(sh, "cargo test --locked --workspace --config {runner} --test {name} -- --test-threads {threads} {filters...}").quiet().run()?)
     };
-    if all || !(clients || browser || monitoring || kernels || kubernetes || packages) {
+    if all
+        || !(clients
+            || browser
+            || monitoring
+            || kernels
+            || kubernetes
+            || packages
+            || arm64
+            || machine)
+    {
         cmd!(sh, "cargo test --locked --workspace --lib --test rules --test cli --test imports -- {filters...}")
             .run()?;
         suite("kernel", THREADS, &agent, &[])?;
@@ -61,6 +82,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         let more = [
             "default-jdk-headless",
             "docker-registry",
+            "golang-go",
             "nghttp2-client",
             "python3-grpcio",
             "skopeo",
@@ -85,7 +107,9 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         suite("monitoring", "2", &agent, &[])?;
     }
     if all || kernels {
-        kernels::run(sh, &build_release(sh)?, filters)?;
+        passed::KERNELS.run(sh, changed && !kernels, filters.is_empty(), || {
+            kernels::run(sh, kernels::AMD64, &image::unpacked(sh, Architecture::Amd64)?, filters)
+        })?;
     }
     if all || kubernetes {
         setup::packages(
@@ -109,15 +133,27 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         let tools = setup::conda(sh, "kubernetes-1.34", "bin/helm", &programs)?.join("bin");
         let variables = [
             format!("K8S_BIN={}", tools.display()),
-            format!("BREAKER_IMAGE={}", image::build(sh)?.display()),
+            format!("BREAKER_IMAGE={}", image::build(sh, &host)?.display()),
         ];
         suite("kubernetes", "1", &agent, &variables)?;
     }
     if all || packages {
-        setup::packages(sh, &["git", "systemd"])?;
-        dist::build(sh)?;
+        setup::packages(sh, &["binutils", "git", "npm", "skopeo", "systemd"])?;
+        dist::build(sh, &host)?;
         let installed = dist::install_from_git(sh)?;
         suite("packages", "2", &installed, &[format!("DIST={}", dist::folder().display())])?;
+    }
+    if all || machine {
+        passed::MACHINE.run(sh, changed && !machine, filters.is_empty(), || {
+            dist::build(sh, &[Architecture::Amd64])?;
+            machine::run(sh, filters)
+        })?;
+    }
+    if all || arm64 {
+        passed::ARM64.run(sh, changed && !arm64, filters.is_empty(), || {
+            dist::build(sh, &Architecture::ALL)?;
+            kernels::run(sh, kernels::ARM64, &image::unpacked(sh, Architecture::Arm64)?, filters)
+        })?;
     }
     Ok(())
 }

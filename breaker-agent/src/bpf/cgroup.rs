@@ -11,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use breaker_common::ROOT_CGROUP;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 use procfs_core::{FromRead, process::MountInfos};
 use walkdir::WalkDir;
@@ -19,8 +20,6 @@ use crate::config::CgroupChoice;
 
 /// A pod inside kind, inside Docker, lies at depth 9.
 const MAX_DEPTH: usize = 12;
-/// The inode number of the hierarchy's real root.
-const ROOT_ID: u64 = 1;
 const HOST_PATH: &str =
     "mount the host's /sys/fs/cgroup into the container (a read-only hostPath is enough)";
 
@@ -37,6 +36,11 @@ pub struct Hierarchy {
 
 impl Hierarchy {
     pub fn read() -> Result<Self> {
+        Self::around(std::process::id())
+    }
+
+    /// With that process's cgroup for its own.
+    pub fn around(pid: u32) -> Result<Self> {
         let table =
             MountInfos::from_file("/proc/self/mountinfo").context("cannot read the mount table")?;
         let mounts: Vec<_> = table
@@ -49,16 +53,12 @@ impl Hierarchy {
                 "no cgroup v2 is mounted, and the hooks attach only there; run `mount -t cgroup2 none DIR`, or {HOST_PATH}"
             );
         }
-        let cgroups =
-            fs::read_to_string("/proc/self/cgroup").context("cannot read /proc/self/cgroup")?;
+        let process = if pid == std::process::id() { "self".into() } else { pid.to_string() };
+        let file = format!("/proc/{process}/cgroup");
+        let cgroups = fs::read_to_string(&file).with_context(|| format!("cannot read {file}"))?;
         let own_path =
             cgroups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default().into();
-        Ok(Self {
-            mounts,
-            own_path,
-            pid: std::process::id(),
-            pod_uid: std::env::var("POD_UID").ok(),
-        })
+        Ok(Self { mounts, own_path, pid, pod_uid: std::env::var("POD_UID").ok() })
     }
 
     pub fn mounts(&self) -> &[PathBuf] {
@@ -105,7 +105,7 @@ impl Hierarchy {
     }
 
     fn host(&self) -> Result<PathBuf> {
-        let root = self.mounts.iter().find(|mount| id_of(mount).is_ok_and(|id| id == ROOT_ID));
+        let root = self.mounts.iter().find(|mount| id_of(mount).is_ok_and(|id| id == ROOT_CGROUP));
         root.cloned().with_context(|| {
             format!("only a part of the host's cgroups is visible here; {HOST_PATH}")
         })

@@ -19,8 +19,9 @@ use nix::libc::{EBUSY, EEXIST};
 
 use super::{
     btf, cgroup,
+    loopback::Loopbacks,
     maps::{Maps, OwnSockets},
-    preflight,
+    preflight::{self, Way},
     reports::RingBuffers,
     sys,
     traffic::{Inspection, TrafficHooks},
@@ -42,13 +43,17 @@ pub struct Placement {
     /// `cgroup` holds a node's pods, and each has circuits of its own.
     pub per_pod: bool,
     pub interfaces: Vec<String>,
+    /// There is to be room for noting which program dials each address.
+    pub notes_programs: bool,
 }
 
 /// The programs. Dropping this detaches them all.
 pub struct Hooks {
     object: Ebpf,
-    /// What the cgroup programs' names end in. The plain form needs no CAP_PERFMON.
+    /// What the cgroup programs' names end in, for this kernel and these privileges.
     form: &'static str,
+    /// `None` unless the hooks refuse by a rewrite.
+    pub loopbacks: Option<Loopbacks>,
     links: Option<(SockOpsLink, CgroupSockLink, [CgroupSockAddrLink; 4])>,
     traffic: TrafficHooks,
     /// Each attached interface, with its mode.
@@ -64,6 +69,10 @@ pub struct Loaded {
 
 impl Loaded {
     pub fn new(placement: &Placement) -> Result<Self> {
+        let way = Way::probe()?;
+        if !placement.interfaces.is_empty() {
+            preflight::xdp()?;
+        }
         let debug = tracing::enabled!(tracing::Level::DEBUG);
         // At level 0 the verifier drops the debug lines as dead code.
         let log_level = if debug { u8::MAX } else { 0 };
@@ -77,31 +86,41 @@ impl Loaded {
         if !placement.per_pod {
             loader.map_max_entries("PODS", 1).map_max_entries("REACHED", REACHED_WITHOUT_PODS);
         }
-        let mut object = loader.load(OBJECT).context("the kernel did not accept the maps")?;
+        if !placement.notes_programs {
+            loader.map_max_entries("PROGRAMS", 1);
+        }
+        if way == Way::Errno {
+            loader.map_max_entries("DEAD_LOOPBACKS", 1);
+        }
+        let mut object = loader.load(OBJECT).with_context(|| preflight::no_room_for_maps(way))?;
         let full = preflight::has_perfmon();
-        let form = if full { "" } else { "_plain" };
+        let form = match (way, full) {
+            (Way::Errno, true) => "",
+            (Way::Errno, false) => "_plain",
+            (Way::Rewrite, true) => "_legacy",
+            (Way::Rewrite, false) => "_legacy_plain",
+        };
         let traffic = TrafficHooks::new(object.take_map("TRAFFIC").context("no map TRAFFIC")?)?;
-        let mut hooks = Hooks { object, form, links: None, traffic, interfaces: Vec::new() };
+        let mut hooks =
+            Hooks { object, form, loopbacks: None, links: None, traffic, interfaces: Vec::new() };
         hooks
             .load_programs(placement)
             .map_err(end_of_verifier_log)
             .context("the kernel did not accept the hooks; please report this, with `uname -r`")?;
 
         let log = debug.then(|| aya_log::EbpfLogger::init(&mut hooks.object)).transpose()?;
-        let pods_root = placement
-            .cgroup
-            .as_deref()
-            .filter(|_| placement.per_pod)
-            .map(cgroup::id_of)
-            .transpose()?;
+        let cgroup = placement.cgroup.as_deref().map_or(Ok(0), cgroup::id_of)?;
         let mut take = |name: &str| -> Result<Map> {
             hooks.object.take_map(name).with_context(|| format!("no map {name}"))
         };
         let error_queue =
             (full && placement.cgroup.is_some()).then(btf::error_queue_offset).flatten();
-        let maps = Maps::new(&mut take, pods_root, error_queue)?;
+        let maps = Maps::new(&mut take, way, cgroup, placement.per_pod, error_queue)?;
         let buffers = RingBuffers::new(take("EVENTS")?, take("DNS_ANSWERS")?, log)?;
         let own_sockets = OwnSockets::new(take("ATTEMPTS")?)?;
+        if way == Way::Rewrite && placement.cgroup.is_some() {
+            hooks.loopbacks = Some(Loopbacks::new(take("DEAD_LOOPBACKS")?)?);
+        }
         sys::release_free_memory();
         Ok(Self { hooks, maps, buffers, own_sockets })
     }

@@ -11,11 +11,15 @@ use std::{
 use anyhow::Result;
 use aya::maps::{Array, HashMap, Map, MapData, MapError, SkStorage};
 use breaker_common::{
-    Attempt, Caller, CallerRecord, Control, Counters, EVERYONE, Key, NAMESPACE, Rule, Vitals,
+    Attempt, Caller, CallerRecord, Control, Counters, EVERYONE, Key, NAMESPACE, Program, Rule,
+    Vitals,
 };
 use breaker_core::{PodId, Scope, Successes, Time};
 
-use super::sys::{self, Plain};
+use super::{
+    preflight::Way,
+    sys::{self, Plain},
+};
 use crate::clock;
 
 /// Renewed every second, so a frozen agent refuses nothing after at most this long.
@@ -31,6 +35,7 @@ type Table<K, V> = HashMap<MapData, Plain<K>, Plain<V>>;
 pub struct Settings {
     pub discover: bool,
     pub paused: bool,
+    pub notes_programs: bool,
     /// From here on, a failed handshake with an unknown address is worth a report.
     pub slow: Duration,
 }
@@ -41,10 +46,14 @@ pub struct Maps {
     rules: Table<Key, Rule>,
     counters: Table<Key, Counters>,
     callers: Table<Caller, CallerRecord>,
+    programs: Table<Program, u64>,
     reached: Table<Key, u64>,
     speaks_tls: Table<Key, u64>,
     pods: HashMap<MapData, u64, u32>,
-    netns: u64,
+    /// The cookie of the agent's network namespace. An older kernel tells it only to the hooks,
+    /// so there it is 0 until the self-check.
+    pub(super) netns: u64,
+    cgroup: u64,
     pods_root: u64,
     error_queue_offset: u64,
     /// The entries in `rules`.
@@ -77,7 +86,9 @@ fn nanos(duration: Duration) -> u64 {
 impl Maps {
     pub(super) fn new(
         take: &mut impl FnMut(&str) -> Result<Map>,
-        pods_root: Option<u64>,
+        way: Way,
+        cgroup: u64,
+        per_pod: bool,
         error_queue_offset: Option<u64>,
     ) -> Result<Self> {
         Ok(Self {
@@ -86,11 +97,13 @@ impl Maps {
             rules: take("RULES")?.try_into()?,
             counters: take("COUNTERS")?.try_into()?,
             callers: take("CALLERS")?.try_into()?,
+            programs: take("PROGRAMS")?.try_into()?,
             reached: take("REACHED")?.try_into()?,
             speaks_tls: take("SPEAKS_TLS")?.try_into()?,
             pods: take("PODS")?.try_into()?,
-            netns: sys::netns_cookie()?,
-            pods_root: pods_root.unwrap_or(0),
+            netns: if way == Way::Errno { sys::netns_cookie()? } else { 0 },
+            cgroup,
+            pods_root: if per_pod { cgroup } else { 0 },
             error_queue_offset: error_queue_offset.unwrap_or(0),
             rule_count: 0,
             waiting: BTreeMap::new(),
@@ -102,17 +115,20 @@ impl Maps {
             lease_until: (now + LEASE).0,
             netns: self.netns,
             pods_root: self.pods_root,
+            cgroup: self.cgroup,
             recent: nanos(RECENT_SUCCESS),
             slow: nanos(settings.slow),
             error_queue_offset: self.error_queue_offset,
             discover: settings.discover.into(),
             paused: settings.paused.into(),
+            notes_programs: settings.notes_programs.into(),
         };
         self.control.set(0, Plain(control), 0)
     }
 
     /// Ending it also wipes the traces that the self-check left.
     pub(super) fn lease_for_self_check(&mut self, granted: bool) -> Result<(), MapError> {
+        self.netns = self.netns.max(self.vitals().netns);
         let lease_until = if granted { (clock::now() + Duration::from_secs(60)).0 } else { 0 };
         self.control.set(
             0,
@@ -218,6 +234,12 @@ impl Maps {
         // Iteration starts over when its key is evicted, so under churn it needs a bound.
         let entries = self.callers.iter().take(breaker_common::MAX_CALLERS).flatten();
         entries.map(|(caller, record)| (caller.0, record.0)).collect()
+    }
+
+    /// Who has dialled what, each with the id of its last process.
+    pub fn programs(&self) -> Vec<(Program, u64)> {
+        let entries = self.programs.iter().take(breaker_common::MAX_PROGRAMS).flatten();
+        entries.map(|(program, pid)| (program.0, pid.0)).collect()
     }
 
     pub fn set_enrolled(&mut self, pod: PodId, enrolled: bool) -> Result<(), MapError> {

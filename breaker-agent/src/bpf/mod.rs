@@ -7,6 +7,7 @@ mod btf;
 pub mod cgroup;
 pub mod dns;
 mod hooks;
+mod loopback;
 mod maps;
 pub mod preflight;
 mod reports;
@@ -29,7 +30,6 @@ pub fn start(placement: &Placement) -> Result<Option<Loaded>> {
         return Ok(None);
     }
     preflight::privileges()?;
-    preflight::helper()?;
     let interfaces = placement
         .interfaces
         .iter()

@@ -16,6 +16,8 @@ const REMOVAL_TRIES: u32 = 50;
 #[derive(Debug)]
 pub struct Scratch {
     path: PathBuf,
+    /// Where the processes go that are left in it at the end.
+    pub home: PathBuf,
     /// Locked for as long as the cgroup is in use.
     _claim: File,
 }
@@ -29,7 +31,7 @@ impl Scratch {
             // Another agent's sweep may get there between the making and the locking.
             match File::open(&path) {
                 Ok(claim) if claim.try_lock().is_ok() && path.exists() => {
-                    return Ok(Self { path, _claim: claim });
+                    return Ok(Self { path, home: parent.into(), _claim: claim });
                 }
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                 _ => {}
@@ -48,7 +50,7 @@ impl Scratch {
 
     /// Daemons that the job started live on, in the cgroup that they would have had without us.
     fn evacuate_and_remove(&self) -> io::Result<()> {
-        let outside = self.path.with_file_name("cgroup.procs");
+        let outside = self.home.join("cgroup.procs");
         let tree = WalkDir::new(&self.path).contents_first(true).into_iter().flatten();
         for cgroup in tree.filter(|entry| entry.file_type().is_dir()) {
             for pid in fs::read_to_string(cgroup.path().join("cgroup.procs"))?.lines() {

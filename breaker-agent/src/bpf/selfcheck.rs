@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use breaker_core::{Rule, Scope, Time};
-use nix::libc::ECONNREFUSED;
+use nix::libc::{ECONNREFUSED, EPERM, ETIMEDOUT};
 
 use super::{cgroup::Hierarchy, hooks::Loaded, scratch::Scratch, sys::ChildSetup};
 
@@ -20,8 +20,8 @@ use super::{cgroup::Hierarchy, hooks::Loaded, scratch::Scratch, sys::ChildSetup}
 pub const SUBCOMMAND: &str = "self-check";
 const RESERVED: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 111, 111, 111)), 1);
 
-/// Says where the refusal was seen.
-pub fn run(loaded: &mut Loaded) -> Result<String> {
+/// Says where the refusal was seen. `None` if the hook made its rewrite, and loopback did not answer.
+pub fn run(loaded: &mut Loaded) -> Result<Option<String>> {
     let own: Vec<_> = Hierarchy::read()?.own().collect();
     let scratch = own.iter().find_map(|own| Scratch::under(own).ok());
     let (cgroup, place) = match &scratch {
@@ -41,12 +41,19 @@ pub fn run(loaded: &mut Loaded) -> Result<String> {
 
     // Nothing listens there, so the errno alone would prove nothing.
     let errno = errno?;
+    if let Some(loopbacks) = &mut loaded.hooks.loopbacks {
+        loopbacks.netns = loaded.maps.netns;
+        if counted > 0 && errno.is_some_and(|errno| ![0, EPERM, ECONNREFUSED].contains(&errno)) {
+            return Ok(None);
+        }
+    }
     ensure!(
         errno == Some(ECONNREFUSED) && counted > 0,
         "the self-check failed: a connect that the hook should refuse gave errno {errno:?}, and the hook counted {counted}; \
-         another cgroup program may be overriding ours (`bpftool cgroup tree` lists them)"
+         another cgroup program may be overriding ours (`bpftool cgroup tree` lists them), or before Linux 5.15, \
+         the net_cls or net_prio controller of cgroup v1 may be in use"
     );
-    Ok(format!("the hook refused a real connect with ECONNREFUSED, in {place}"))
+    Ok(Some(format!("the hook refused a real connect with ECONNREFUSED, in {place}")))
 }
 
 fn dial_through_hook(
@@ -66,5 +73,5 @@ fn dial_through_hook(
 /// The errno of a connection to the reserved address.
 pub fn dial() -> u8 {
     let result = TcpStream::connect_timeout(&RESERVED, Duration::from_secs(1));
-    result.err().and_then(|error| error.raw_os_error()).map_or(0, |errno| errno as u8)
+    result.err().map_or(0, |error| error.raw_os_error().unwrap_or(ETIMEDOUT) as u8)
 }

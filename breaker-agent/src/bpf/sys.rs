@@ -166,8 +166,8 @@ pub fn die_of(signal: i32) {
 pub struct ChildSetup {
     /// The `cgroup.procs` of the cgroup to join.
     pub cgroup: Option<File>,
-    /// The soft and hard limits on open files.
-    pub open_files: Option<(u64, u64)>,
+    /// Soft and hard limits.
+    pub limits: Vec<(Resource, (u64, u64))>,
     pub user: Option<(Uid, Gid, Vec<Gid>)>,
     /// The signals to block. By default none is.
     pub signal_mask: Option<SigSet>,
@@ -183,8 +183,8 @@ impl ChildSetup {
             if let Some(procs) = &mut self.cgroup {
                 procs.write_all(b"0")?;
             }
-            if let Some((soft, hard)) = self.open_files {
-                setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
+            for &(resource, (soft, hard)) in &self.limits {
+                setrlimit(resource, soft, hard)?;
             }
             if let Some((uid, gid, groups)) = &self.user {
                 setgroups(groups)?;
@@ -203,4 +203,10 @@ impl ChildSetup {
         // SAFETY: between fork and exec it only makes system calls, with no allocation or lock.
         unsafe { command.pre_exec(setup) };
     }
+}
+
+/// Call it before any other thread starts.
+pub fn set_variable(name: &str, value: &str) {
+    // SAFETY: no other thread can be reading the environment.
+    unsafe { std::env::set_var(name, value) };
 }

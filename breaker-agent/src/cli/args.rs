@@ -12,12 +12,14 @@ use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use crate::{
     api::Forced,
     bpf::selfcheck,
-    config::{CgroupChoice, Environment, Exemption, FromText, Mode, Seconds, Source},
+    config::{CgroupChoice, Environment, Exemption, FromText, Mirror, Mode, Seconds, Source},
     logging,
 };
 
 /// The hidden subcommand that `exec` starts beside its job.
 pub const SIGNAL_HELPER: &str = "signal-helper";
+/// The hidden subcommand that `exec` starts with sudo, if it lacks privileges itself.
+pub const GUARD_HELPER: &str = "guard-helper";
 
 /// The user asked for something that cannot be meant. It exits with 2, like a wrong config.
 #[derive(Debug, thiserror::Error)]
@@ -31,7 +33,7 @@ pub struct UsageError(pub String);
     version,
     after_help = "\
 Examples:
-  sudo breaker-agent exec -- make                 Guard one job, with no config
+  breaker-agent exec -- make                      Guard one job, with no config
   breaker-agent run --config breaker.toml         Run the agent
   breaker-agent status 192.0.2.7:443              Why was this refused?
   breaker-agent pause                             Stop refusing, at once
@@ -67,15 +69,12 @@ Examples:
     /// Run one command under the breaker, in a cgroup made for it, and exit with its status
     #[command(after_help = "\
 Examples:
-  sudo breaker-agent exec -- make                           Guard whatever it connects to
-  sudo breaker-agent exec --config breaker.toml -- npm ci")]
-    Exec {
-        #[command(flatten)]
-        options: AgentOptions,
-        /// The command and its arguments
-        #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
-        command: Vec<OsString>,
-    },
+  breaker-agent exec -- make                                Guard whatever it connects to
+  breaker-agent exec --best-effort --report outages.md -- make
+  breaker-agent exec --mirror npm=https://a.example.com/npm,https://b.example.com -- npm ci
+
+Without privileges it calls sudo for the hooks alone. The command runs as you, in your environment.")]
+    Exec(Exec),
     /// Validate the config, and print each endpoint's effective policy
     #[command(after_help = "Example:\n  breaker-agent check --config breaker.toml")]
     Check {
@@ -128,6 +127,42 @@ Examples:
     SelfCheck,
     #[command(name = SIGNAL_HELPER, hide = true)]
     SignalHelper,
+    #[command(name = GUARD_HELPER, hide = true)]
+    GuardHelper,
+}
+
+#[derive(Debug, Args)]
+pub struct Exec {
+    #[command(flatten)]
+    pub options: AgentOptions,
+    /// Write what failed to this file: JSON, or Markdown if it ends in .md. It may be repeated
+    #[arg(long = "report", value_name = "FILE")]
+    pub reports: Vec<PathBuf>,
+    /// Point pip, uv, npm, go or a VARIABLE at the first URL, with the rest as fallback. It may be repeated
+    #[arg(long = "mirror", value_name = "TOOL=URL[,URL...]")]
+    mirrors: Vec<String>,
+    /// If the hooks cannot be attached, warn and run the command unguarded
+    #[arg(long)]
+    pub best_effort: bool,
+    /// Also guard this process, and those that it starts, until the command ends
+    #[arg(long, value_name = "PID", value_parser = clap::value_parser!(u32).range(2..))]
+    pub adopt: Option<u32>,
+    /// Guard all that runs in the directory that --cgroup names, such as a Docker daemon
+    #[arg(long)]
+    pub whole_cgroup: bool,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+}
+
+impl Exec {
+    /// The mirrors are parsed here, since clap would repeat their credentials in its complaint.
+    pub fn source(&self, global: &Global, environment: Environment) -> anyhow::Result<Source> {
+        let mirrors = self.mirrors.iter().map(|text| Mirror::from_text(text));
+        let mirrors = mirrors.collect::<Result<_, _>>();
+        let mirrors = mirrors.map_err(|why| UsageError(format!("--mirror: {why}")))?;
+        Ok(Source { mirrors, environment, ..self.options.source(global, Mode::Exec)? })
+    }
 }
 
 #[derive(Debug, Subcommand)]
@@ -211,7 +246,7 @@ fn parse_workers(text: &str) -> Result<NonZero<usize>, String> {
 
 impl Cli {
     /// As everywhere, an empty variable counts as unset.
-    pub fn of_process() -> Self {
+    pub fn of(arguments: impl IntoIterator<Item = OsString>) -> Self {
         let unless_empty = |flag: Arg| match flag.get_env().and_then(OsStr::to_str) {
             Some(name) if std::env::var(name).is_ok_and(|value| value.trim().is_empty()) => {
                 flag.env(None)
@@ -219,7 +254,8 @@ impl Cli {
             _ => flag,
         };
         let command = Self::command().mut_subcommands(|command| command.mut_args(unless_empty));
-        Self::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+        Self::from_arg_matches(&command.get_matches_from(arguments))
+            .unwrap_or_else(|error| error.exit())
     }
 }
 
@@ -244,7 +280,10 @@ impl Global {
             path: self.config.clone().or(environment.get("BREAKER_CONFIG").map(PathBuf::from)),
             socket: self.socket.clone().or(environment.get("BREAKER_SOCKET").map(PathBuf::from)),
             cgroup: flag.cgroup.or(variable),
+            socket_is_inherited: self.socket.is_none()
+                && environment.get("BREAKER_SOCKET").is_some(),
             never_refuse: Vec::new(),
+            mirrors: Vec::new(),
             mode,
             environment,
         })

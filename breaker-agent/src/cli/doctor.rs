@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use serde::Serialize;
 
 use super::{
@@ -10,7 +10,11 @@ use super::{
     text::{self, BAD, DIM, DOUBTFUL, GOOD, PLAIN, paint},
 };
 use crate::{
-    bpf::{Loaded, Placement, Scratch, cgroup, preflight, selfcheck, xdp},
+    bpf::{
+        Loaded, Placement, Scratch, cgroup,
+        preflight::{self, Way},
+        selfcheck, xdp,
+    },
     config::{Kernel, Mode},
 };
 
@@ -82,7 +86,10 @@ pub fn doctor(global: &Global, cgroup: Cgroup, output: Output) -> Result<ExitCod
 fn examine(kernel: &Kernel) -> Findings {
     let mut findings = Findings::default();
     let privileged = findings.run("capabilities", true, preflight::privileges);
-    let can_load = findings.run("kernel", privileged, preflight::helper);
+    let can_load = findings.run("kernel", privileged, || Ok(Way::probe()?.describe()));
+    for lack in Way::probe().iter().flat_map(|way| way.lacks()) {
+        findings.add("kernel lacks", Verdict::Note, lack);
+    }
     let hierarchy = cgroup::Hierarchy::read();
     let gateway_only =
         kernel.cgroup == Some(crate::config::CgroupChoice::Off) && !kernel.xdp.is_empty();
@@ -98,8 +105,11 @@ fn examine(kernel: &Kernel) -> Findings {
         });
         // Any value makes it load the cgroup programs.
         placement.cgroup = Some("/".into());
-        let refuses = findings
-            .run("refusal", can_load && mounted, || selfcheck::run(&mut Loaded::new(&placement)?));
+        let refuses = findings.run("refusal", can_load && mounted, || {
+            selfcheck::run(&mut Loaded::new(&placement)?)?.context(
+                "loopback does not answer a rewrite; bring lo up, and let it through the firewall",
+            )
+        });
         if refuses && !preflight::has_perfmon() {
             findings.add(
                 "names",

@@ -24,7 +24,7 @@ use clap::CommandFactory;
 use crate::{bpf::selfcheck, config::ConfigError};
 
 pub fn main() -> ExitCode {
-    match dispatch(Cli::of_process()) {
+    match dispatch(Cli::of(std::env::args_os())) {
         Ok(code) => code,
         Err(error)
             if error
@@ -47,7 +47,7 @@ pub fn main() -> ExitCode {
 fn dispatch(Cli { global, command }: Cli) -> Result<ExitCode> {
     match command {
         Command::Run(options) => run::run(&global, &options)?,
-        Command::Exec { options, command } => return exec::exec(&global, &options, &command),
+        Command::Exec(flags) => return exec::exec(&global, &flags),
         Command::Check { cgroup, output } => check::check(&global, cgroup, output)?,
         Command::Doctor { cgroup, output } => return doctor::doctor(&global, cgroup, output),
         Command::Status { target, watch, output } => {
@@ -65,6 +65,7 @@ fn dispatch(Cli { global, command }: Cli) -> Result<ExitCode> {
         }
         Command::Man { folder: Some(folder) } => clap_mangen::generate_to(Cli::command(), folder)?,
         Command::SignalHelper => exec::signals::serve_as_helper()?,
+        Command::GuardHelper => exec::sudo::serve_as_helper()?,
         Command::SelfCheck => return Ok(selfcheck::dial().into()),
     }
     Ok(ExitCode::SUCCESS)

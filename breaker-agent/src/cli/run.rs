@@ -1,8 +1,13 @@
 //! `run`
 
+use std::time::Duration;
+
 use anyhow::Result;
 use sd_notify::NotifyState;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::interval,
+};
 
 use super::args::{AgentOptions, Global, UsageError};
 use crate::{
@@ -11,6 +16,8 @@ use crate::{
     config::Mode,
     logging, task,
 };
+
+const SHORTEST_PING: Duration = Duration::from_millis(10);
 
 pub fn run(global: &Global, options: &AgentOptions) -> Result<()> {
     let source = options.source(global, Mode::Run)?;
@@ -34,9 +41,16 @@ pub fn run(global: &Global, options: &AgentOptions) -> Result<()> {
             );
         }
         notify_systemd(NotifyState::Ready);
+        let mut microseconds = 0;
+        let is_watched = sd_notify::watchdog_enabled(false, &mut microseconds);
+        let mut pings = interval(Duration::from_micros(microseconds / 3).max(SHORTEST_PING));
         loop {
             tokio::select! {
                 chore = agent.next_chore() => agent.attend(chore).await,
+                _ = pings.tick(), if is_watched => {
+                    agent.ping().await;
+                    notify_systemd(NotifyState::Watchdog);
+                }
                 _ = hangup.recv() => agent.attend(Chore::Reload(None)).await,
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
@@ -44,6 +58,10 @@ pub fn run(global: &Global, options: &AgentOptions) -> Result<()> {
         }
         tracing::info!("stopping: nothing is refused any more, and running requests may finish");
         notify_systemd(NotifyState::Stopping);
+        // Draining may take longer than the watchdog allows, and has a limit of its own.
+        if is_watched {
+            notify_systemd(NotifyState::WatchdogUsec(0));
+        }
         // A second signal does not wait.
         tokio::select! {
             () = agent.drain() => {}

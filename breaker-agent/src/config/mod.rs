@@ -5,6 +5,7 @@ mod environment;
 mod forward_proxy;
 mod lint;
 mod location;
+mod mirror;
 mod policy;
 mod raw;
 mod resolve;
@@ -27,6 +28,7 @@ use breaker_core::{NeverRefuse, Policy};
 pub use environment::Environment;
 use hyper::{HeaderMap, Method, StatusCode};
 pub use location::{Host, Location, Scheme, redact};
+pub use mirror::{Mirror, Tool};
 pub use trust::{Trust, crypto};
 pub use values::{
     CgroupChoice, Exemption, FromText, Protocol, Seconds, Word, break_on_names, nearest,
@@ -51,6 +53,9 @@ pub struct Source {
     pub socket: Option<PathBuf>,
     /// These are added to the file's.
     pub never_refuse: Vec<Exemption>,
+    pub mirrors: Vec<Mirror>,
+    /// `socket` is from the environment, where it may have been meant for another agent.
+    pub socket_is_inherited: bool,
 }
 
 /// The command that the configuration is for, since some defaults differ.
@@ -76,12 +81,19 @@ pub struct Config {
     pub warnings: Vec<String>,
     /// The file sets nothing at all.
     pub is_blank: bool,
+    /// It is `exec`'s, which reports on its job.
+    pub is_for_job: bool,
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Upstream {
     pub name: String,
+    /// With port 0, the kernel chooses one.
     pub listen: Option<SocketAddr>,
+    /// Set if it comes from `--mirror`.
+    pub mirror_of: Option<Tool>,
+    /// What the clients' paths begin with: nothing, or the first endpoint's own path.
+    pub mount: String,
     /// The default pool, then the fallback pool.
     pub endpoints: Vec<Endpoint>,
     pub min_pool_size: usize,
@@ -144,6 +156,8 @@ pub struct Kubernetes {
 pub struct Admin {
     pub listen: Option<SocketAddr>,
     pub socket: Option<PathBuf>,
+    /// The agent goes on without the socket if it cannot have it.
+    pub socket_is_optional: bool,
     pub token: Option<Token>,
     pub allowed_hosts: Vec<String>,
     pub nora_metrics: bool,

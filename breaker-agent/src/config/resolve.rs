@@ -42,13 +42,14 @@ fn build(
     let upstreams = upstreams::resolve(source, file, &global, warnings)?;
     let config = Config {
         defaults: global.finish_for_unlisted(),
-        kernel: kernel(source, &file.kernel, upstreams.is_empty(), warnings),
+        kernel: kernel(source, &file.kernel, upstreams.len() == source.mirrors.len(), warnings),
         kubernetes: kubernetes(&file.kubernetes),
         admin: admin(source, &file.admin, warnings)?,
         limits: limits(&file.limits),
         upstreams,
         warnings: Vec::new(),
         is_blank: file.is_blank,
+        is_for_job: source.mode == Mode::Exec,
     };
     check_ports(file, config.admin.listen)?;
     warnings.extend(lint::whole(&config, file));
@@ -135,6 +136,7 @@ fn admin(
             .socket
             .clone()
             .or(in_file.unwrap_or(defaults.then(|| DEFAULT_SOCKET.into()))),
+        socket_is_optional: !defaults && source.socket_is_inherited,
         token: token(source, table, warnings)?,
         allowed_hosts: list(&table.allowed_hosts).unwrap_or_default(),
         nora_metrics: get(&table.nora_metrics).unwrap_or(false),
@@ -196,7 +198,7 @@ fn check_ports(file: &raw::File, admin: Option<SocketAddr>) -> Result<(), Proble
     for (name, place) in ports {
         let listen = place.get_ref().0;
         if listen.port() == 0 {
-            return Err(Problem::at(place, "clients could not find port 0; choose a port"));
+            continue;
         }
         let others = taken.entry(listen.port()).or_default();
         let clashes =

@@ -316,3 +316,26 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn steering_between_endpoints_that_cannot_stand_in_for_each_other_is_warned_about() {
+    let warnings = |first: &str, second: &str| {
+        let table = format!("endpoints = ['{first}']\nfallback = ['{second}']\nsteer = true");
+        parse(&format!("[upstreams.a]\n{table}")).warnings.concat()
+    };
+    assert_eq!(warnings("a.example.com:5432", "b.example.com:5432"), "");
+    assert!(warnings("https://a.example.com", "https://b.example.com").contains("certificate"));
+    assert!(warnings("https://a.example.com", "http://b.example.com").contains("only one of them"));
+    assert!(warnings("http://a.example.com/x", "http://b.example.com").contains("the same path"));
+}
+
+#[test]
+fn stall_timeout_is_on_only_for_a_job_and_can_be_turned_off() {
+    let limit = |mode, text| source(mode, &[]).parse(text).unwrap().defaults.stall_timeout;
+    assert_eq!(
+        [limit(Mode::Run, ""), limit(Mode::Exec, "")],
+        [None, Some(Duration::from_secs(20))]
+    );
+    assert_eq!(limit(Mode::Exec, "[circuit_breaker]\nstall_timeout = ' Off '"), None);
+    assert!(error("[circuit_breaker]\nstall_timeout = 0.2").contains("stall_timeout"));
+}

@@ -55,6 +55,15 @@ pub fn resolve(
     let mut upstreams = Vec::new();
     let mut endpoints = 0;
     let (mut unused, mut forward_proxy) = (Vec::new(), None);
+    let mut add_forward_proxy = |upstream: &mut Upstream, warnings: &mut Vec<Problem>| {
+        let is_dialled = upstream.listen.is_some() || upstream.probe.is_some();
+        let endpoints = upstream.endpoints.iter_mut();
+        for endpoint in endpoints.filter(|it| is_dialled && it.location.scheme == Scheme::Https) {
+            let proxy = forward_proxy
+                .get_or_insert_with(|| ForwardProxy::of(&source.environment, warnings));
+            endpoint.via = proxy.as_ref().and_then(|proxy| proxy.for_endpoint(&endpoint.location));
+        }
+    };
     for draft in drafts.values() {
         let place = draft.table.map(|(key, _)| key).or(draft.exact.first().map(|exact| exact.key));
         let Some(place) = place else {
@@ -62,16 +71,7 @@ pub fn resolve(
             continue;
         };
         let mut upstream = build(source, draft, place, global)?;
-        let is_dialled = upstream.listen.is_some() || upstream.probe.is_some();
-        for endpoint in upstream
-            .endpoints
-            .iter_mut()
-            .filter(|it| is_dialled && it.location.scheme == Scheme::Https)
-        {
-            let proxy = forward_proxy
-                .get_or_insert_with(|| ForwardProxy::of(&source.environment, warnings));
-            endpoint.via = proxy.as_ref().and_then(|proxy| proxy.for_endpoint(&endpoint.location));
-        }
+        add_forward_proxy(&mut upstream, warnings);
         let is_unset =
             draft.table.is_some_and(|(_, table)| table.credentials_to_fallback.is_none());
         if source.mode == Mode::Check && is_unset {
@@ -96,6 +96,18 @@ pub fn resolve(
                 .into_iter()
                 .map(|message| Problem::at(place, message)),
         );
+        upstreams.push(Arc::new(upstream));
+    }
+    for mirror in &source.mirrors {
+        let name = mirror.tool.name();
+        let problem = |why: String| Problem::anywhere(format!("--mirror {name}: {why}"));
+        if upstreams.iter().any(|it| it.name.eq_ignore_ascii_case(name)) {
+            return Err(problem(
+                "an upstream has this name already; give all its URLs in one place".into(),
+            ));
+        }
+        let mut upstream = mirror.upstream(&source.environment, global).map_err(problem)?;
+        add_forward_proxy(&mut upstream, warnings);
         upstreams.push(Arc::new(upstream));
     }
     upstreams.sort_by(|a, b| a.name.cmp(&b.name));
@@ -200,6 +212,8 @@ fn build(
     Ok(Upstream {
         name: name.to_owned(),
         listen: get(&table.listen),
+        mirror_of: None,
+        mount: String::new(),
         endpoints: with_policies(locations, draft, global)?,
         min_pool_size: get(&table.min_pool_size).map_or(1, |count| count.0 as usize),
         retries: get(&table.retries).map_or(1, |count| count.0 as usize),

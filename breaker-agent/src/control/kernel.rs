@@ -86,6 +86,10 @@ impl Kernel {
         self.refusals.collect(&self.maps, catalog);
     }
 
+    pub fn tally(&mut self, at: SocketAddr, catalog: &Catalog) -> snapshot::Tally {
+        self.refusals.tally(at, &self.maps, catalog)
+    }
+
     pub fn reassign(&mut self, catalog: &Catalog, tables: &Tables) {
         self.refusals.reassign(&self.maps, catalog, tables);
     }
@@ -100,6 +104,7 @@ impl Kernel {
             refusals: self.refusals.by_address().collect(),
             complete_since: self.refusals.complete_since,
             callers: self.maps.callers(),
+            programs: self.maps.programs(),
         }
     }
 

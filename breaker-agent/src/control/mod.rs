@@ -3,6 +3,7 @@
 //! It has a thread to itself, and never waits on a client, a pipe or a disk. It alone renews the
 //! hooks' lease, so if it is ever stuck even so, the kernel stops refusing.
 
+mod incidents;
 mod journal;
 mod kernel;
 mod pods;
@@ -17,9 +18,10 @@ use std::{
 };
 
 use breaker_core::{
-    Cause, EndpointId, Event as Fact, Model, Plan, PodId, Scope, State, Subject, SuccessCounts,
-    Successes, Time, Transition, address_reports, watch,
+    Cause, EndpointId, Event as Fact, Model, Observation, Plan, PodId, Scope, State, Subject,
+    SuccessCounts, Successes, Target, Time, Transition, address_reports, watch,
 };
+use incidents::Recorder;
 use journal::{Entry, Journal};
 use kernel::Kernel;
 use pods::Pods;
@@ -60,6 +62,7 @@ pub fn start(
         let mut control = Control {
             model: Model::new(fastrand::u64(..)),
             rechecks: Rechecks::new(catalog.dialer.clone(), sender),
+            recorder: Recorder { is_on: catalog.config.is_for_job, ..Recorder::default() },
             catalog,
             kernel: maps.map(|maps| Kernel::new(maps, started)),
             journal,
@@ -82,6 +85,7 @@ struct Control {
     kernel: Option<Kernel>,
     rechecks: Rechecks,
     journal: Journal,
+    recorder: Recorder,
     pods: Pods,
     condition: Condition,
     next_tick: Time,
@@ -239,6 +243,12 @@ impl Control {
     }
 
     fn step(&mut self, fact: Fact) {
+        if let Fact::RequestEnded { endpoint, observation: Observation::Fault(fault), .. } = &fact
+            && self.catalog.endpoint(*endpoint).is_some_and(|it| it.policy.break_on.counts(fault))
+        {
+            let target = Target::Endpoint(*endpoint);
+            self.recorder.on_failure(target, fault, self.model.tables(), clock::now());
+        }
         let plan = self.model.handle(fact, clock::now());
         self.apply(plan);
     }
@@ -247,6 +257,19 @@ impl Control {
     fn apply(&mut self, plan: Plan) {
         let (catalog, tables) = (&*self.catalog, self.model.tables());
         if let Some(kernel) = &mut self.kernel {
+            for &(at, scope, rule) in &plan.rules {
+                let target = Target::Address(at);
+                match rule {
+                    None if scope == Scope::Shared => {
+                        self.recorder.on_forgotten(target, || kernel.tally(at, catalog));
+                    }
+                    // It may be refused or steered from with no failure of its own.
+                    Some(rule) if rule.held_until.is_some() || rule.steer_to.is_some() => {
+                        self.recorder.open(target, tables, clock::now());
+                    }
+                    _ => {}
+                }
+            }
             kernel.apply(plan.rules, catalog, tables, &mut self.journal);
         }
         for (id, published) in plan.endpoints {
@@ -259,6 +282,7 @@ impl Control {
         for (at, fault) in plan.failed_handshakes {
             let owner = catalog.owner(tables.endpoints_at(at));
             catalog.stops_of(owner).failed_handshakes.count_fault(&fault);
+            self.recorder.on_failure(Target::Address(at), &fault, tables, clock::now());
         }
         // An endpoint is as healthy as its healthiest address, so when one of them opens, it
         // matters whether the others can be tried at all.
@@ -279,6 +303,16 @@ impl Control {
     }
 
     fn announce(&mut self, Transition { subject, from, to }: Transition) {
+        let target = match subject {
+            Subject::Address(address, _) => Target::Address(address),
+            Subject::Endpoint(id) => Target::Endpoint(id),
+        };
+        self.recorder.on_transition(
+            target,
+            (to.state, &to.cause),
+            self.model.tables(),
+            clock::now(),
+        );
         let about = match subject {
             Subject::Address(address, scope) => self.entry_about(address, scope),
             Subject::Endpoint(id) => {
@@ -406,6 +440,7 @@ impl Control {
         let settings = Settings {
             discover: config.kernel.discover,
             paused: self.model.tables().is_paused(),
+            notes_programs: config.is_for_job,
             slow: config.defaults.slow_after(),
         };
         if let Some(kernel) = &mut self.kernel {
@@ -424,6 +459,7 @@ impl Control {
             catalog: self.catalog.clone(),
             condition: self.condition.clone(),
             pods: self.pods.names().clone(),
+            incidents: self.recorder.incidents.clone(),
             kernel: self.kernel.as_mut().map(|kernel| kernel.snapshot(&self.catalog)),
         }
     }

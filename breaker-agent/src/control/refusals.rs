@@ -75,15 +75,23 @@ impl Refusals {
     }
 
     pub fn by_address(&self) -> impl Iterator<Item = (SocketAddr, Tally)> {
-        self.addresses.iter().map(|(&at, it)| {
-            let Counters { would_refuse, xdp_would_reset, steered, freed, .. } = it.so_far;
-            let would_refuse = would_refuse + xdp_would_reset;
-            (at, Tally { refused: it.refused(), would_refuse, steered, freed })
-        })
+        self.addresses.iter().map(|(&at, it)| (at, it.tally()))
+    }
+
+    pub fn tally(&mut self, at: SocketAddr, maps: &Maps, catalog: &Catalog) -> Tally {
+        let Some(collected) = self.addresses.get_mut(&at) else { return Tally::default() };
+        collected.update(at, maps, catalog);
+        collected.tally()
     }
 }
 
 impl Collected {
+    fn tally(&self) -> Tally {
+        let Counters { would_refuse, xdp_would_reset, steered, freed, .. } = self.so_far;
+        let would_refuse = would_refuse + xdp_would_reset;
+        Tally { refused: self.refused(), would_refuse, steered, freed }
+    }
+
     fn refused(&self) -> u64 {
         self.so_far.refused + self.so_far.xdp_reset
     }

@@ -190,22 +190,16 @@ impl Connector {
         Ok((Sender::start(stream, socket, agreed == Some(true)).await?, agreed.is_none()))
     }
 
-    /// Points `request` at this endpoint. The path is only ever appended to the base, byte for byte,
-    /// so nothing in a request can steer it to another host.
+    /// Points `request` at this endpoint. `path` is the whole of it, and cannot name another host.
     pub fn address<B>(
         &self,
         request: &mut Request<B>,
-        path: &PathAndQuery,
+        path: PathAndQuery,
         sender: &Sender<B>,
     ) -> Result<(), Failure> {
-        let Location { base, authority, scheme, .. } = &self.location;
-        let too_long = |_| Failure::Client(hyper::StatusCode::URI_TOO_LONG, "the path is too long");
+        let Location { authority, scheme, .. } = &self.location;
         let mut parts = uri::Parts::default();
-        parts.path_and_query = Some(match path.as_str() {
-            _ if base.is_empty() => path.clone(),
-            "*" => path.clone(),
-            path => format!("{base}{path}").try_into().map_err(too_long)?,
-        });
+        parts.path_and_query = Some(path);
         if let Sender::Http2(..) = sender {
             parts.scheme =
                 Some(if *scheme == Scheme::Https { uri::Scheme::HTTPS } else { uri::Scheme::HTTP });

@@ -7,6 +7,7 @@
 mod access;
 mod commands;
 mod explain;
+mod failures;
 mod metrics;
 mod renderings;
 mod router;
@@ -14,7 +15,7 @@ mod server;
 mod socket;
 mod status;
 
+pub use failures::failed_upstreams;
 pub use router::{Reload, Shared};
 pub use server::Listeners;
 pub use socket::SocketFile;
-pub use status::status;

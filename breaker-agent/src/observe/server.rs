@@ -40,10 +40,14 @@ const LIFETIME: Duration = Duration::from_secs(120);
 pub struct Listeners {
     port: Option<std::net::TcpListener>,
     socket: Option<(std::os::unix::net::UnixListener, SocketFile)>,
+    /// Why there is no admin port, though the config wants one.
+    pub trouble: Option<String>,
 }
 
 impl Listeners {
-    pub fn open(config: &config::Admin) -> Result<Self> {
+    /// An agent that `guards` anything goes on without the admin port if another program has it.
+    /// It does not try again, or it would take the port when that program restarts.
+    pub fn open(config: &config::Admin, guards: bool) -> Result<Self> {
         let socket = match config.socket.as_deref().map(|path| (path, SocketFile::bind(path))) {
             Some((path, Err(error)))
                 if path == Path::new(DEFAULT_SOCKET) && is_forbidden(&error) =>
@@ -53,6 +57,7 @@ impl Listeners {
                 );
                 None
             }
+            Some((_, Err(_))) if config.socket_is_optional => None,
             Some((path, result)) => Some(
                 result
                     .with_context(|| format!("cannot use the control socket {}", path.display()))?,
@@ -64,7 +69,12 @@ impl Listeners {
                 format!("cannot open the admin port {address}; set admin.listen to another, or to \"off\"")
             })
         });
-        Ok(Self { socket, port: port.transpose()? })
+        match port.transpose() {
+            Err(error) if guards => {
+                Ok(Self { socket, port: None, trouble: Some(format!("{error:#}")) })
+            }
+            port => Ok(Self { socket, port: port?, trouble: None }),
+        }
     }
 
     /// Serves until the process ends. The socket's file is removed when the result is dropped.

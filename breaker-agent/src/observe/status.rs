@@ -67,7 +67,7 @@ fn upstream(snapshot: &Snapshot, listed: &Listed) -> api::Upstream {
     let proxy = &listed.upstream.counters.stops.proxy;
     api::Upstream {
         name: listed.config.name.clone(),
-        listen: listed.config.listen,
+        listen: listed.upstream.port().or(listed.config.listen),
         rejected: proxy.stopped.load(Relaxed),
         would_reject: proxy.would_stop.load(Relaxed),
         endpoints: endpoints.collect(),

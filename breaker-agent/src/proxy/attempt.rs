@@ -19,7 +19,7 @@ const MAX_RESENDS: u32 = 4;
 /// `address` is the one to prefer. The outcome is not reported here, unless the client hangs up first.
 pub async fn attempt(
     permit: &Permit,
-    outbound: &mut Outbound,
+    outbound: &mut Outbound<'_>,
     address: Option<SocketAddr>,
     started: Instant,
 ) -> Result<Answer, Error> {
@@ -48,7 +48,7 @@ pub async fn attempt(
 
 async fn once(
     permit: &Permit,
-    outbound: &mut Outbound,
+    outbound: &mut Outbound<'_>,
     address: Option<SocketAddr>,
     started: Instant,
     may_reuse: bool,

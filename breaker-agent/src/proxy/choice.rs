@@ -1,6 +1,10 @@
 //! Which endpoint a request tries first, and which after that.
 
-use std::{rc::Rc, sync::Arc, time::Duration};
+use std::{
+    rc::Rc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use breaker_core::{EndpointId, Member};
 
@@ -32,15 +36,19 @@ impl<'a> Choice<'a> {
     pub fn first(&self, wanted: Option<EndpointId>) -> Option<Permit> {
         let by_id = wanted.and_then(|id| self.issue(|it| it.endpoint.id == id));
         let ramped = || {
-            self.route.config.slow_start.and_then(|ramp| self.issue(|it| takes_its_turn(it, ramp)))
+            let ramp = self.route.config.slow_start?;
+            self.issue(|it| answers(it) && takes_its_turn(it, ramp))
         };
-        by_id.or_else(ramped).or_else(|| self.issue(|_| true))
+        by_id.or_else(ramped).or_else(|| self.issue(answers)).or_else(|| self.issue(|_| true))
     }
 
     /// A request that has failed once is not spent on a trial while a closed endpoint is left.
     pub fn after(&mut self, failed: EndpointId) -> Option<Permit> {
         self.tried.push(failed);
-        self.issue(|it| it.closed_since.is_some()).or_else(|| self.issue(|_| true))
+        let closed = || self.issue(|it| it.closed_since.is_some());
+        self.issue(|it| answers(it) && it.closed_since.is_some())
+            .or_else(closed)
+            .or_else(|| self.issue(|_| true))
     }
 
     fn issue(&self, suits: impl Fn(&Candidate) -> bool) -> Option<Permit> {
@@ -50,6 +58,10 @@ impl<'a> Choice<'a> {
             .filter(|it| suits(it) && !self.tried.contains(&it.endpoint.id));
         left.find_map(|member| Permit::issue(self.worker, member, rotation.blocked.is_some()))
     }
+}
+
+fn answers(member: &Candidate) -> bool {
+    !member.endpoint.state.is_avoided.load(Relaxed)
 }
 
 /// Over `ramp`, an endpoint that has recovered takes more and more of its turns.

@@ -1,6 +1,6 @@
 //! Turns an endpoint's answer into the client's response.
 
-use std::rc::Rc;
+use std::{rc::Rc, sync::atomic::Ordering::Relaxed};
 
 use hyper::{Response, StatusCode, Version, header, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
@@ -30,12 +30,15 @@ pub struct Delivery {
 pub fn deliver(
     client: &Rc<Client>,
     upstream: &Upstream,
-    outbound: Outbound,
+    outbound: Outbound<'_>,
     Delivery { answer, permit, judged }: Delivery,
     slot: Option<InFlight>,
 ) -> Response<Payload> {
     let Answer { mut response, link, observation } = answer;
     let (status, endpoint) = (response.status(), &permit.endpoint);
+    if endpoint.fallback && !judged {
+        upstream.counters.by_fallback.fetch_add(1, Relaxed);
+    }
     *response.version_mut() = Version::HTTP_11;
     if status == StatusCode::SWITCHING_PROTOCOLS {
         let (Some(downstream), Some(protocol)) =
@@ -59,7 +62,11 @@ pub fn deliver(
     if links::are_in(head) {
         let port = client.port.address.to_string();
         let proxy = outbound.host.as_ref().and_then(|host| host.to_str().ok()).unwrap_or(&port);
-        links::rewrite(head, &endpoint.connector.location, proxy);
+        links::rewrite(
+            head,
+            &endpoint.connector.location,
+            &[proxy, &outbound.upstream.mount].concat(),
+        );
         if let Some(path) = links::follow_up(head, proxy, outbound.path.path()) {
             upstream.affinity.remember(&path, (endpoint.id, link.address), status.is_redirection());
         }

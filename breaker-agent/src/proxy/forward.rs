@@ -12,6 +12,7 @@ use super::{
     choice::Choice,
     client::Client,
     deliver::{Delivery, deliver},
+    detour,
     download::Payload,
     grpc::{self, Call},
     outbound::Outbound,
@@ -40,7 +41,7 @@ pub async fn forward(client: &Rc<Client>, request: Request<Incoming>) -> Respons
     let mut response = if route.rotation.turns.is_empty() {
         reply::reject(&upstream, &route, request.into_parts().0.headers)
     } else {
-        match Outbound::new(request, call, client) {
+        match Outbound::new(request, call, client, &route.config) {
             Ok(outbound) => try_endpoints(client, &upstream, &route, outbound).await,
             Err(failure) => reply::failure(&failure, None),
         }
@@ -60,7 +61,7 @@ async fn try_endpoints(
     client: &Rc<Client>,
     upstream: &Upstream,
     route: &Route,
-    mut outbound: Outbound,
+    mut outbound: Outbound<'_>,
 ) -> Response<Payload> {
     let (config, counters) = (&route.config, &upstream.counters);
     let slot = match config.max_in_flight.map(|most| upstream.enter(most)) {
@@ -108,6 +109,9 @@ async fn try_endpoints(
         };
         if let Some(failure @ Failure::Client(..)) = &failure {
             return reply::failure(failure, None);
+        }
+        if matches!(failure, Some(Failure::ConnectTimeout)) && config.endpoints.len() > 1 {
+            detour::begin(&permit.endpoint, &client.worker.events);
         }
         let stays = sibling_works && config.retries > 0 && moves < MOVES_WITHIN_ENDPOINT;
         let may_retry = outbound.can_be_sent()

@@ -14,10 +14,11 @@ use super::{
     blame::Blame,
     client::Client,
     grpc::Call,
-    headers,
+    headers, paths,
     upload::{RequestBody, Upload},
 };
 use crate::{
+    config::Upstream,
     net::{Failure, Sender},
     routes::Endpoint,
 };
@@ -28,7 +29,8 @@ const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto")
 /// A sidecar may call its node's agent, and that a central one. This many is a loop.
 const MAX_HOPS: usize = 5;
 
-pub struct Outbound {
+pub struct Outbound<'a> {
+    pub upstream: &'a Upstream,
     method: Method,
     pub path: PathAndQuery,
     headers: HeaderMap,
@@ -45,11 +47,12 @@ pub struct Outbound {
     pub upgrade: Option<OnUpgrade>,
 }
 
-impl Outbound {
+impl<'a> Outbound<'a> {
     pub fn new(
         mut request: Request<Incoming>,
         call: Option<Call>,
         client: &Client,
+        upstream: &'a Upstream,
     ) -> Result<Self, Failure> {
         // TRACE would echo the endpoint's credentials.
         if matches!(*request.method(), Method::CONNECT | Method::TRACE) {
@@ -112,15 +115,19 @@ impl Outbound {
         });
         headers::append(&mut headers, header::VIA, &via, ", ");
         headers::append(&mut headers, FORWARDED_FOR, &client.peer, ", ");
-        headers.insert(FORWARDED_PROTO, HeaderValue::from_static("http"));
-        match &host {
-            Some(host) => headers.insert(FORWARDED_HOST, host.clone()),
-            None => headers.remove(FORWARDED_HOST),
-        };
+        // A mirror would build its links from these, and lockfiles would keep our passing port.
+        if upstream.mirror_of.is_none() {
+            headers.insert(FORWARDED_PROTO, HeaderValue::from_static("http"));
+            match &host {
+                Some(host) => headers.insert(FORWARDED_HOST, host.clone()),
+                None => headers.remove(FORWARDED_HOST),
+            };
+        }
         let body = RequestBody::new(body, &client.activity.meter);
         let is_stream = body.is_some() && headers::is_endless(&headers);
         let stall_timeout = (!is_stream).then_some(client.limits.stall_timeout);
         Ok(Self {
+            upstream,
             method: parts.method,
             path,
             headers,
@@ -168,7 +175,14 @@ impl Outbound {
             request.headers_mut().remove(header::AUTHORIZATION);
             request.headers_mut().remove(header::COOKIE);
         }
-        endpoint.connector.address(&mut request, &self.path, sender)?;
+        let (base, path) = (&endpoint.connector.location.base, self.path.as_str());
+        let target = match paths::at_endpoint(self.upstream, base, path, &self.headers) {
+            (base, rest) if path == "*" || (base.is_empty() && rest == path) => self.path.clone(),
+            (base, rest) => format!("{base}{rest}")
+                .try_into()
+                .map_err(|_| Failure::Client(StatusCode::URI_TOO_LONG, "the path is too long"))?,
+        };
+        endpoint.connector.address(&mut request, target, sender)?;
         endpoint.connector.authorize(&mut request);
         self.sent = true;
         if self.body.is_none() {

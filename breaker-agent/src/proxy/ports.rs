@@ -21,7 +21,7 @@ use super::{
     worker::{Order, WorkerHandle},
 };
 use crate::{
-    config::{Config, Limits},
+    config::{Config, Limits, Upstream},
     event::Events,
     net::listen,
     routes::Catalog,
@@ -30,9 +30,16 @@ use crate::{
 
 pub struct Proxy {
     events: Events,
-    ports: HashMap<SocketAddr, Open>,
+    ports: HashMap<Wanted, Open>,
     dealer: Rc<Dealer>,
     worker_count: usize,
+}
+
+/// An address as the config has it. Several upstreams may have port 0, so there the name tells them apart.
+type Wanted = (SocketAddr, Option<String>);
+
+fn wanted_by(upstream: &Upstream) -> Option<Wanted> {
+    upstream.listen.map(|address| (address, (address.port() == 0).then(|| upstream.name.clone())))
 }
 
 struct Open {
@@ -42,7 +49,7 @@ struct Open {
 }
 
 /// Ports that a new config needs, bound but not yet served.
-pub struct Bound(HashMap<SocketAddr, TcpListener>);
+pub struct Bound(HashMap<Wanted, (TcpListener, SocketAddr)>);
 
 #[derive(Default)]
 struct Dealer {
@@ -62,15 +69,19 @@ impl Proxy {
     pub fn bind(&self, config: &Config) -> Result<Bound> {
         let mut bound = HashMap::new();
         for upstream in &config.upstreams {
-            let Some(address) = upstream.listen.filter(|it| !self.ports.contains_key(it)) else {
+            let Some(wanted @ (address, _)) =
+                wanted_by(upstream).filter(|it| !self.ports.contains_key(it))
+            else {
                 continue;
             };
-            let same_port = self.ports.iter().filter(|(old, _)| old.port() == address.port());
-            let replaced: Vec<_> = same_port.map(|(_, open)| &*open.listener).collect();
+            let same_port =
+                self.ports.values().filter(|it| it.port.address.port() == address.port());
+            let replaced: Vec<_> = same_port.map(|open| &*open.listener).collect();
             let listener = listen::tcp(address, &replaced).with_context(|| {
                 format!("upstream {}: cannot listen on {address}", upstream.name)
             })?;
-            bound.insert(address, listener);
+            let address = listener.local_addr()?;
+            bound.insert(wanted, (listener, address));
         }
         let mut workers = self.dealer.workers.borrow_mut();
         while !bound.is_empty() && workers.len() < self.worker_count {
@@ -83,30 +94,36 @@ impl Proxy {
     /// Ports that remain keep their connections.
     pub fn serve(&mut self, catalog: &Catalog, Bound(mut bound): Bound) {
         self.dealer.limits.set(Some(catalog.config.limits));
-        let mut wanted = HashSet::new();
+        let mut kept = HashSet::new();
         for listed in &catalog.listed {
-            let Some(address) = listed.config.listen else { continue };
-            wanted.insert(address);
-            if let Some(listener) = bound.remove(&address).map(Rc::new) {
+            let Some(wanted) = wanted_by(&listed.config) else {
+                listed.upstream.port.store(None);
+                continue;
+            };
+            if let Some((listener, address)) = bound.remove(&wanted) {
+                let listener = Rc::new(listener);
                 let port =
                     Arc::new(Port { address, upstream: ArcSwap::new(listed.upstream.clone()) });
                 let accepting = self.dealer.clone().accept(listener.clone(), port.clone());
-                self.ports.insert(
-                    address,
-                    Open { port, listener, _accepting: spawn_local(accepting).into() },
-                );
-            } else if let Some(open) = self.ports.get(&address) {
-                open.port.upstream.store(listed.upstream.clone());
+                let open = Open { port, listener, _accepting: spawn_local(accepting).into() };
+                self.ports.insert(wanted.clone(), open);
+                if wanted.0 != address && !catalog.config.is_for_job {
+                    tracing::info!("upstream {} listens on {address}", listed.config.name);
+                }
             }
+            if let Some(open) = self.ports.get(&wanted) {
+                open.port.upstream.store(listed.upstream.clone());
+                listed.upstream.port.store(Some(open.port.address.into()));
+            }
+            kept.insert(wanted);
         }
-        self.close(|address| !wanted.contains(address));
+        self.close(|wanted| !kept.contains(wanted));
     }
 
     /// Stops accepting, and lets running requests finish.
-    fn close(&mut self, unwanted: impl Fn(&SocketAddr) -> bool) {
-        for (address, old) in
-            self.ports.extract_if(|address, _| unwanted(address)).collect::<Vec<_>>()
-        {
+    fn close(&mut self, unwanted: impl Fn(&Wanted) -> bool) {
+        for (_, old) in self.ports.extract_if(|wanted, _| unwanted(wanted)).collect::<Vec<_>>() {
+            let address = old.port.address;
             // Closing a listener resets its backlog, whose clients a port that has only moved can serve.
             let heir = self.ports.values().find(|it| it.port.address.port() == address.port());
             while let Some(heir) = heir

@@ -84,6 +84,7 @@ impl Catalog {
                 id: UpstreamId(self.next_id()),
                 route: ArcSwap::new(Route::new(config, Rotation::default())),
                 affinity: Affinity::default(),
+                port: None.into(),
                 counters: Arc::new(UpstreamCounters::new(&config.name)),
             })
         });

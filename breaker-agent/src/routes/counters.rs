@@ -19,6 +19,8 @@ pub struct UpstreamCounters {
     pub unapplied: AtomicUsize,
     pub shed: AtomicU64,
     pub retries: AtomicU64,
+    /// Requests that a fallback answered.
+    pub by_fallback: AtomicU64,
     pub retry_budget: RetryBudget,
     pub stops: Stops,
     pub latency: Histogram,
@@ -32,8 +34,19 @@ impl UpstreamCounters {
         );
         let options = options.const_label("upstream", name).buckets(LATENCY_BUCKETS.into());
         let latency = Histogram::with_opts(options).expect("the name and the buckets are valid");
-        let (turn, in_flight, unapplied, shed, retries, retry_budget, stops) = Default::default();
-        Self { turn, in_flight, unapplied, shed, retries, retry_budget, stops, latency }
+        let (turn, in_flight, unapplied, shed, retries, by_fallback, retry_budget, stops) =
+            Default::default();
+        Self {
+            turn,
+            in_flight,
+            unapplied,
+            shed,
+            retries,
+            by_fallback,
+            retry_budget,
+            stops,
+            latency,
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::{
     sync::{
         Arc,
         atomic::{
-            AtomicU32, AtomicU64, AtomicUsize,
+            AtomicBool, AtomicU32, AtomicU64, AtomicUsize,
             Ordering::{Relaxed, Release},
         },
     },
@@ -42,6 +42,8 @@ pub struct EndpointState {
     successes: AtomicU64,
     /// Requests still awaited for clients that have hung up.
     pub orphans: AtomicUsize,
+    /// It has left a connect unanswered, so requests try the other endpoints first.
+    pub is_avoided: AtomicBool,
     pub outcomes: Outcomes,
     pub probes_passed: AtomicU64,
     pub probes_failed: AtomicU64,

@@ -1,11 +1,14 @@
 //! One upstream, and the route that its requests take now.
 
-use std::sync::{
-    Arc, OnceLock,
-    atomic::Ordering::{Acquire, Relaxed},
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc, OnceLock,
+        atomic::Ordering::{Acquire, Relaxed},
+    },
 };
 
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use breaker_core::{Rotation, UpstreamId};
 use bytes::Bytes;
 
@@ -18,6 +21,8 @@ pub struct Upstream {
     pub route: ArcSwap<Route>,
     pub counters: Arc<UpstreamCounters>,
     pub affinity: Affinity,
+    /// Its proxy port, once that is open.
+    pub port: ArcSwapOption<SocketAddr>,
 }
 
 pub struct Route {
@@ -34,6 +39,10 @@ impl Route {
 }
 
 impl Upstream {
+    pub fn port(&self) -> Option<SocketAddr> {
+        self.port.load().as_deref().copied()
+    }
+
     /// Whether an outcome has been reported that the route does not reflect yet.
     pub fn has_unapplied(&self) -> bool {
         self.counters.unapplied.load(Acquire) > 0

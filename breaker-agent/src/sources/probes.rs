@@ -179,9 +179,9 @@ async fn exchange(
     let mut request = Request::new(Empty::<Bytes>::new());
     *request.method_mut() = probe.method.clone();
     request.headers_mut().insert(USER_AGENT, AGENT);
-    let path = PathAndQuery::try_from(probe.path.as_str())
+    let path = PathAndQuery::try_from(connector.location.base.clone() + &probe.path)
         .map_err(|error| Failure::Local(error.to_string()))?;
-    connector.address(&mut request, &path, &sender)?;
+    connector.address(&mut request, path, &sender)?;
     // A server that has not proved its name does not get the endpoint's password.
     if !unverified {
         connector.authorize(&mut request);

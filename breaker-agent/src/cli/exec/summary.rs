@@ -1,63 +1,125 @@
-//! What `exec` says when its job has ended.
+//! Tells a job's report: on standard error, and in the files of `--report`.
 
-use std::collections::BTreeMap;
+use std::{ffi::OsString, fs, path::PathBuf};
+
+use anyhow::{Context, Result};
 
 use crate::{
-    agent::Agent,
-    api,
-    english::{count, named},
-    observe,
+    api::{FailedUpstream, JobReport},
+    english::count,
 };
 
 const MAX_LINES: usize = 10;
+const MAX_ROWS: usize = 100;
+/// These hand their work to a daemon.
+const DAEMON_CLIENTS: [&str; 4] = ["docker", "docker-compose", "buildctl", "nerdctl"];
 
-pub async fn summary(agent: &Agent) -> Vec<String> {
-    let snapshot = agent.snapshot().await;
-    let hooks_saw_one = snapshot.kernel.as_ref().is_some_and(|it| it.vitals.saw_connect != 0);
-    if !hooks_saw_one && !agent.proxy_saw_connection() {
-        return vec!["saw no TCP connection from the command; work that it hands to a daemon, such as dockerd, is not guarded".into()];
-    }
-    let (status, events) = (observe::status(&snapshot), agent.recent_events());
-    // By now the circuit may have closed again, so the reason is that of its last opening.
-    let why = |target: &str, circuit: &api::Circuit| {
-        let opening = events.iter().rfind(|event| {
-            event.to == Some(api::State::Open) && event.target.as_deref() == Some(target)
-        });
-        opening.map_or(&circuit.reason, |event| &event.reason).clone()
-    };
-    let mut lines = Vec::new();
-    let mut listed = BTreeMap::new();
-    for upstream in &status.upstreams {
-        let (name, endpoint) = (&upstream.name, &upstream.endpoints[0]);
-        if upstream.rejected > 0 {
-            let why = why(&format!("{name}:{}", endpoint.url), &endpoint.circuit);
-            lines.push(format!(
-                "rejected {} for {name}: {why}",
-                count(upstream.rejected, "request")
-            ));
-        }
-        for address in upstream.endpoints.iter().flat_map(|endpoint| &endpoint.addresses) {
-            listed.entry(address.address).or_insert((address, format!(" ({name})")));
-        }
-    }
-    let discovered = status.discovered.iter().map(|address| (address, String::new()));
-    let mut first_refused = None;
-    for (address, upstream) in listed.into_values().chain(discovered) {
-        let (at, name) = (address.address, named(address.address, &address.names));
-        let done =
-            [("refused", address.refused), ("freed", address.freed), ("steered", address.steered)];
-        for (verb, times) in done.into_iter().filter(|&(_, times)| times > 0) {
-            let why = why(&at.to_string(), &address.circuit);
-            lines.push(format!("{verb} {} to {name}{upstream}: {why}", count(times, "connection")));
-            first_refused.get_or_insert(at);
-        }
-    }
+/// It has nothing to say if all was well, or if the job passed despite a few failures.
+pub fn lines(report: &JobReport, command: &[OsString]) -> Vec<String> {
+    let told = report.upstreams.iter().filter(|it| it.is_outage() || report.exit_code != 0);
+    let mut lines: Vec<_> = told.map(line).collect();
     if lines.len() > MAX_LINES {
         let more = lines.split_off(MAX_LINES).len();
         lines.push(format!("and {more} more"));
     }
-    lines.extend(first_refused.map(|at| {
+    let stopped = report.upstreams.iter().find(|it| it.refused + it.freed + it.steered > 0);
+    lines.extend(stopped.and_then(|it| it.addresses.first()).map(|at| {
         format!("if the job is meant to time out there, as a test may be, add --never-refuse {at}")
     }));
+    let mut words =
+        command.iter().filter_map(|it| it.to_str()).flat_map(|it| it.split([' ', '/', '\n', ';']));
+    if report.guarded && !report.saw_connection && words.any(|it| DAEMON_CLIENTS.contains(&it)) {
+        lines.push("saw no TCP connection from the command; to guard the work that it hands to a daemon, add --whole-cgroup --cgroup /sys/fs/cgroup/system.slice".into());
+    }
     lines
+}
+
+fn line(upstream: &FailedUpstream) -> String {
+    let FailedUpstream { name, cause, first_failure, .. } = upstream;
+    let places = places(upstream);
+    let places = if places == *name { String::new() } else { format!(" ({places})") };
+    let parts = [
+        Some(format!("{name}{places} failed at {}: {cause}", clock(first_failure))),
+        Some(effects(upstream)).filter(|it| !it.is_empty()),
+        Some(callers(upstream)).filter(|it| !it.is_empty()).map(|it| format!("called by {it}")),
+        upstream.recovered.as_deref().map(|at| format!("back at {}", clock(at))),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("; ").replace(char::is_control, "?")
+}
+
+/// With no report, the files are emptied.
+pub fn write(files: &[PathBuf], report: Option<&JobReport>) -> Result<()> {
+    files.iter().try_for_each(|file| {
+        let text = match report {
+            None => String::new(),
+            Some(it) if file.extension().is_some_and(|it| it.eq_ignore_ascii_case("md")) => {
+                markdown(it)
+            }
+            Some(it) => serde_json::to_string_pretty(it)? + "\n",
+        };
+        fs::write(file, text).with_context(|| format!("cannot write the report {}", file.display()))
+    })
+}
+
+fn markdown(report: &JobReport) -> String {
+    let mut page = String::from("### breaker-agent\n\n");
+    if let Some(problem) = &report.problem {
+        page += &format!("**The job was not guarded:** {}\n\n", escape(problem));
+    }
+    if report.upstreams.is_empty() {
+        return page
+            + if report.guarded { "No upstream failed.\n" } else { "No failure was seen.\n" };
+    }
+    page += &format!("**{} failed.**\n\n", count(report.upstreams.len() as u64, "upstream"));
+    page += "| Upstream | Where | When (UTC) | Why | Called by | What was done |\n|---|---|---|---|---|---|\n";
+    for it in report.upstreams.iter().take(MAX_ROWS) {
+        let end =
+            it.recovered.as_deref().map_or(String::new(), |at| format!(", back at {}", clock(at)));
+        let when = clock(&it.first_failure).to_owned() + &end;
+        let cells = [it.name.clone(), places(it), when, it.cause.clone(), callers(it), effects(it)];
+        page += &format!("| {} |\n", cells.map(|cell| escape(&cell)).join(" | "));
+    }
+    if report.truncated || report.upstreams.len() > MAX_ROWS {
+        page += "\nMore failed than are listed here.\n";
+    }
+    page
+}
+
+/// A job chooses the names of its processes and of the hosts that it looks up.
+fn escape(text: &str) -> String {
+    let escaped = text.chars().map(|c| match c {
+        _ if c.is_control() => "?".into(),
+        _ if "\\`*_[]<>|&~$@#!".contains(c) => format!("\\{c}"),
+        _ => c.to_string(),
+    });
+    escaped.collect()
+}
+
+/// The time of day, from RFC 3339.
+fn clock(stamp: &str) -> &str {
+    stamp.get(11..19).unwrap_or(stamp)
+}
+
+fn places(upstream: &FailedUpstream) -> String {
+    let addresses = upstream.addresses.iter().map(ToString::to_string);
+    let others = addresses.filter(|at| !upstream.urls.iter().any(|url| url == at));
+    upstream.urls.iter().cloned().chain(others).take(4).collect::<Vec<_>>().join(", ")
+}
+
+fn callers(upstream: &FailedUpstream) -> String {
+    upstream.callers.iter().map(|it| it.command.as_str()).collect::<Vec<_>>().join(", ")
+}
+
+fn effects(it: &FailedUpstream) -> String {
+    let all = [
+        ("refused", it.refused, "connection", ""),
+        ("freed", it.freed, "waiting connection", ""),
+        ("steered", it.steered, "connection", ""),
+        ("rejected", it.rejected, "request", ""),
+        ("moved", it.fallback, "request", " to a fallback"),
+        ("retried", if it.fallback == 0 { it.retried } else { 0 }, "request", ""),
+    ];
+    let done = all.into_iter().filter(|&(_, times, ..)| times > 0);
+    let done = done.map(|(verb, times, what, how)| format!("{verb} {}{how}", count(times, what)));
+    done.collect::<Vec<_>>().join(", ")
 }

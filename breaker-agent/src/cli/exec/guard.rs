@@ -1,0 +1,136 @@
+//! An agent that lasts for one job, and the cgroup that is made for that job.
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    path::PathBuf,
+    pin::pin,
+};
+
+use anyhow::{Context, Result};
+
+use super::mirrors::Ports;
+use crate::{
+    agent::Agent,
+    api::JobReport,
+    bpf::{Scratch, cgroup, preflight},
+    cli::args::Exec,
+    config::{CgroupChoice, Config, Source},
+    observe,
+};
+
+pub enum Place {
+    /// The job's cgroup, and the one that the hooks go on.
+    Guarded(Scratch, PathBuf),
+    /// `--cgroup off`
+    Off,
+    /// The hooks could not be attached, so only the proxy runs.
+    Unguarded,
+}
+
+impl Place {
+    /// Under the chosen directory, or else under the cgroup of the `launcher` or our own, so that
+    /// its limits still hold.
+    pub fn make(flags: &Exec, config: &Config, launcher: Option<u32>) -> Result<Self> {
+        let choice = config.kernel.cgroup.as_ref();
+        if choice == Some(&CgroupChoice::Off) {
+            return Ok(Self::Off);
+        }
+        preflight::privileges()?;
+        let own: Vec<_> =
+            cgroup::Hierarchy::around(launcher.unwrap_or(std::process::id()))?.own().collect();
+        let parents = match choice {
+            Some(directory @ CgroupChoice::Directory(_)) => {
+                cgroup::resolve(directory)?.into_iter().collect()
+            }
+            _ => own.clone(),
+        };
+        let first = parents
+            .first()
+            .context("cannot find this process's own cgroup; name a writable one with --cgroup")?;
+        let mut tries = parents.iter().map(|parent| Scratch::under(parent));
+        let mut scratch = tries.find(Result::is_ok).unwrap_or_else(|| Scratch::under(first)).with_context(|| {
+            format!(
+                "`exec` makes a cgroup for the command, which takes write access to {} besides the two capabilities; \
+                 run it with sudo, in a privileged container, or in a cgroup delegated to this user",
+                first.display()
+            )
+        })?;
+        if let (false, Some(home)) = (own.contains(&scratch.home), own.first()) {
+            scratch.home = home.clone();
+        }
+        for pid in launcher.into_iter().chain(flags.adopt) {
+            let moved = scratch
+                .procs_file()
+                .and_then(|mut procs| procs.write_all(pid.to_string().as_bytes()));
+            moved.with_context(|| format!("cannot move process {pid} into the job's cgroup"))?;
+        }
+        let hooked = if flags.whole_cgroup { first } else { scratch.path() }.to_owned();
+        Ok(Self::Guarded(scratch, hooked))
+    }
+}
+
+pub struct Guard {
+    agent: Agent,
+    place: Place,
+}
+
+impl Guard {
+    pub async fn start(
+        flags: &Exec,
+        mut source: Source,
+        mut config: Config,
+        place: Place,
+    ) -> Result<Self> {
+        if config.kernel.cgroup == Some(CgroupChoice::Pods) {
+            // A DaemonSet's config also serves for a single job, which is no node.
+            (source.cgroup, config.kernel.cgroup) =
+                (Some(CgroupChoice::Host), Some(CgroupChoice::Host));
+        }
+        if let Place::Unguarded = place {
+            config.kernel.xdp.clear();
+        }
+        let hooked =
+            if let Place::Guarded(_, hooked) = &place { Some(hooked.clone()) } else { None };
+        Ok(Self {
+            agent: Agent::start(source, config, hooked, flags.options.workers).await?,
+            place,
+        })
+    }
+
+    /// The job joins its cgroup through it.
+    pub fn procs_file(&self) -> io::Result<Option<File>> {
+        let Place::Guarded(scratch, _) = &self.place else { return Ok(None) };
+        scratch.procs_file().map(Some)
+    }
+
+    pub fn ports(&self) -> Ports {
+        let listed = self.agent.catalog().listed.iter();
+        listed.filter_map(|it| Some((it.config.name.clone(), it.upstream.port()?))).collect()
+    }
+
+    /// Keeps the agent going until `job` ends. The report has all but the job's own times and status.
+    pub async fn during<T>(&mut self, job: impl Future<Output = T>) -> (T, JobReport) {
+        let mut job = pin!(job);
+        loop {
+            tokio::select! {
+                result = &mut job => return (result, self.report().await),
+                chore = self.agent.next_chore() => self.agent.attend(chore).await,
+            }
+        }
+    }
+
+    async fn report(&self) -> JobReport {
+        let snapshot = self.agent.snapshot().await;
+        let upstreams = observe::failed_upstreams(&snapshot);
+        let hooks_saw_one = snapshot.kernel.as_ref().is_some_and(|it| it.vitals.saw_connect != 0);
+        JobReport {
+            guarded: matches!(self.place, Place::Guarded(..)),
+            saw_connection: hooks_saw_one || self.agent.proxy_saw_connection(),
+            outage: upstreams.iter().any(|it| it.is_outage()),
+            truncated: snapshot.incidents.is_incomplete,
+            upstreams,
+            ..JobReport::default()
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! What `exec` tells of a job's outages, in its report and on standard error.
+
+use breaker_tests::*;
+use serde_json::{Value, json};
+
+use crate::{A, B};
+
+pub fn read(lab: &Lab, name: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(lab.path(name)).unwrap()).unwrap()
+}
+
+/// The exit status, standard error, and the JSON report. The Markdown one is in `out.MD`.
+fn job(lab: &Lab, config: &str, script: &str) -> (i32, String, Value) {
+    lab.write("exec.toml", config);
+    let flags =
+        ["exec", "-c", "exec.toml", "--report", "out.json", "--report", "out.MD", "sh", "-c"];
+    let (code, _, errors) = run(lab.launch(Launch::Root).args(flags).arg(script));
+    (code, errors, read(lab, "out.json"))
+}
+
+fn markdown(lab: &Lab) -> String {
+    std::fs::read_to_string(lab.path("out.MD")).unwrap()
+}
+
+#[test]
+fn a_broken_build_is_no_outage() {
+    let lab = Lab::new();
+    let _server = Server::start(A);
+    let (code, errors, report) = job(&lab, "", &format!("curl -s {A}; curl -s {B}; exit 3"));
+    assert_eq!((code, errors.as_str()), (3, ""));
+    let told = ["version", "exit_code", "guarded", "outage", "upstreams"].map(|key| &report[key]);
+    assert_eq!(json!(told), json!([1, 3, true, false, []]));
+    assert_contains!(markdown(&lab), "No upstream failed.");
+}
+
+#[test]
+fn a_lone_client_that_was_freed_is_told_with_its_name_and_its_cause() {
+    let lab = Lab::new();
+    let dns = Dns::start();
+    dns.set("pypi.example.com", &["192.0.2.10"]);
+    lab.black_hole(A);
+    let config = "[circuit_breaker]\nconnect_timeout = 0.5\nfailure_threshold = 3";
+    let (code, errors, report) = job(&lab, config, "curl -s pypi.example.com");
+    let failed = &report["upstreams"][0];
+    let told = ["name", "addresses", "cause", "freed"].map(|key| &failed[key]);
+    let cause = "3 failures in a row, last: connect timeout";
+    assert_eq!(json!(told), json!(["pypi.example.com", [A], cause, 1]), "{errors}");
+    assert_eq!(
+        (code, &report["outage"], &failed["callers"][0]["command"]),
+        (28, &json!(true), &json!("curl"))
+    );
+    let times = [&report["started"], &failed["first_failure"], &failed["opened"], &report["ended"]];
+    assert!(times.map(|time| time.as_str().unwrap()).is_sorted());
+    assert_contains!(errors, format!("{cause}; freed 1 waiting connection; called by curl\n"));
+    assert_contains!(markdown(&lab), format!("| {cause} | curl | freed 1 waiting connection |"));
+}
+
+#[test]
+fn the_first_cause_outlasts_failed_trials_and_a_recovery() {
+    let lab = Lab::new();
+    let server = Server::start(A);
+    let config = Lab::proxied(&[&server.url], "reset_timeout = 0.3", "");
+    let script = format!(
+        "for it in 500 500 500 502 200 200; do curl -s {PROXY}/status/$it; sleep 0.5; done"
+    );
+    let (_, errors, report) = job(&lab, &config, &script);
+    assert_eq!(report["upstreams"][0]["cause"], "3 failures in a row, last: HTTP 500");
+    assert!(report["upstreams"][0]["recovered"].is_string());
+    assert_contains!(errors, "last: HTTP 500; called by curl; back at ");
+}
+
+#[test]
+fn a_name_that_the_job_chose_stays_text() {
+    let lab = Lab::new();
+    let script = format!("cp $(which curl) '<b>|[x]\x1b'; for i in 1 2 3; do ./?b* -s {A}; done");
+    let (_, errors, _) = job(&lab, &Lab::direct(&[A], "", ""), &script);
+    assert_contains!(markdown(&lab), r"| \<b\>\|\[x\]? |");
+    assert!(!errors.contains('\x1b'));
+}
+
+#[test]
+fn a_report_is_written_with_the_rights_of_the_user_who_called_sudo() {
+    let lab = Lab::new();
+    let roots = lab.write("roots", "precious");
+    let attempt = |file: &str, script: &str| {
+        let mut command = lab.launch(Launch::Root);
+        command.args(["exec", "--report", file, "sh", "-c", script]);
+        run(command.envs([("SUDO_UID", "65534"), ("SUDO_GID", "65534")]))
+    };
+    let (code, output, errors) = attempt("roots", "echo ran");
+    assert_eq!((code, output.as_str()), (2, ""));
+    assert_contains!(errors, "cannot write the report roots: Permission denied");
+    let (code, _, errors) = attempt("out.json", "ln -sf roots out.json");
+    assert_eq!((code, std::fs::read_to_string(roots).unwrap().as_str()), (0, "precious"));
+    assert_contains!(errors, "cannot write the report out.json");
+}
