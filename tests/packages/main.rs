@@ -38,9 +38,9 @@ fn has_its_extras(prefix: &Path) {
 fn install_deb(lab: &Lab) -> PathBuf {
     let root = lab.path("root");
     lab.write("root/var/lib/dpkg/status", "");
-    // This root has no libc of its own, and a slim image's dpkg would leave the man pages out.
+    // This root has no libc or shell of its own, and a slim image's dpkg would leave the man pages out.
     sh(&format!(
-        "dpkg --root {root:?} --log /dev/null --force-depends --path-include '*' --install {}/*_{ARCHITECTURE}.deb",
+        "dpkg --root {root:?} --log /dev/null --force-depends --force-script-chrootless --path-include '*' --install {}/*_{ARCHITECTURE}.deb",
         variable("DIST")
     ));
     root
