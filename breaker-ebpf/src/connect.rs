@@ -68,7 +68,7 @@ fn decide(ctx: &SockAddrContext, family: Family, form: Form) -> Option<Refuse> {
         vitals.saw_connect = 1;
     }
     let mut everyone = family.read(ctx);
-    if form.perfmon && control.notes_programs != 0 {
+    if form.perfmon && control.notes_programs != 0 && !attempts::is_agents(socket) {
         maps::note_program(&everyone);
     }
     let mut shared = maps::rule(&everyone).unwrap_or(&CLOSED);

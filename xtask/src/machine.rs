@@ -10,7 +10,8 @@ use crate::{
     setup, target_dir,
 };
 
-const PACKAGES: [&str; 11] = [
+const PACKAGES: [&str; 12] = [
+    "apparmor",
     "busybox-static",
     "curl",
     "dbus",
