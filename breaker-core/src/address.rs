@@ -209,6 +209,11 @@ impl Address {
         self.scopes_mut().for_each(|(_, evidence)| evidence.on_recheck_failed(dial, now));
     }
 
+    /// Pods and namespaces have paths of their own, and keep their trials.
+    pub fn stand_in_for_trial(&mut self, now: Time) {
+        self.shared.stand_in_for_trial(now);
+    }
+
     pub fn on_unanswered(&mut self, accepted: bool, now: Time) {
         self.scopes_mut().for_each(|(_, evidence)| evidence.on_unanswered(accepted, now));
     }

@@ -8,7 +8,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use crate::{
-    Cause, Circuit, Ending, Fault, Handshake, Observation, Policy, Stamp, Successes, Time,
+    Cause, Circuit, Ending, Fault, Handshake, Observation, Policy, Stamp, State, Successes, Time,
     suspicion::Suspicion,
 };
 
@@ -22,6 +22,11 @@ const LONGEST_HANDSHAKE: Duration = Duration::from_secs(180);
 const LONGEST_BLIND_HOLD: Duration = Duration::from_secs(60);
 /// The agent's next request to a silent server has ended this long after its own time is up.
 const ASKING_GRACE: Duration = Duration::from_secs(5);
+/// A firewall may drop the agent's dials alone. So they stand in for clients' trials only for this
+/// long after each opening, which outlasts npm's retries.
+const LONGEST_STAND_IN: Duration = Duration::from_secs(90);
+/// The agent's next dial has ended this long after the last one.
+const DIALLING_GRACE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug)]
 pub(crate) struct Evidence {
@@ -199,6 +204,16 @@ impl Evidence {
         let mut suspected = stalled.into_iter().chain(lost);
         if let Some((since, _, fault)) = suspected.find(|it| now.since(it.0) >= it.1) {
             self.confirm(since, fault, now);
+        }
+    }
+
+    /// The agent's own handshake, on the same path, has timed out. A client that was admitted as a
+    /// trial would only hang to learn the same.
+    pub fn stand_in_for_trial(&mut self, now: Time) {
+        if let Some(opened) = self.circuit.opened_at()
+            && self.circuit.state(now) == State::Open
+        {
+            self.circuit.postpone_trials((now + DIALLING_GRACE).min(opened + LONGEST_STAND_IN));
         }
     }
 

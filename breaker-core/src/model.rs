@@ -421,6 +421,9 @@ impl Model {
                 if let Some(cause) = self.tables.quorum.verdict(address) {
                     address.trip_shared(cause, now);
                 }
+                if ending == Ending::TimedOut && !self.tables.quorum.tells_pods_apart() {
+                    address.stand_in_for_trial(now);
+                }
             }
             (Outcome::Success, _) => address.on_agent_reached(now),
             // An address that turns the agent away is no place to steer a client to.

@@ -9,11 +9,21 @@ use std::{
 
 use breaker_tests::*;
 use nix::{
-    sys::signal::{Signal, killpg},
+    sys::signal::{SigHandler, Signal, killpg, signal},
     unistd::Pid,
 };
 
 use crate::A;
+
+/// Under `nohup` or in the background, the tests ignore these signals, and their jobs would too.
+#[allow(unsafe_code)]
+fn lab_that_heeds_signals() -> Lab {
+    for ignored in [Signal::SIGINT, Signal::SIGHUP] {
+        // SAFETY: the default action runs none of our code.
+        unsafe { signal(ignored, SigHandler::SigDfl) }.unwrap();
+    }
+    Lab::new()
+}
 
 fn cgroups_left(lab: &Lab) -> usize {
     fs::read_dir(lab.cgroup.join("agent"))
@@ -69,7 +79,7 @@ fn streams_and_the_exit_status_pass_through_and_the_cgroup_is_removed() {
 
 #[test]
 fn signals_are_passed_on() {
-    let lab = Lab::new();
+    let lab = lab_that_heeds_signals();
     for (signal, name) in [
         (Signal::SIGTERM, "TERM"),
         (Signal::SIGINT, "INT"),
@@ -87,7 +97,7 @@ fn signals_are_passed_on() {
 
 #[test]
 fn it_dies_of_the_signal_that_killed_the_job_and_a_shell_sees_128_plus_that() {
-    let lab = Lab::new();
+    let lab = lab_that_heeds_signals();
     for signal in [2, 9, 11, 13, 15, 40] {
         let status = lab
             .exec(None)
@@ -103,7 +113,7 @@ fn it_dies_of_the_signal_that_killed_the_job_and_a_shell_sees_128_plus_that() {
 
 #[test]
 fn ctrl_c_ends_a_shells_loop() {
-    let lab = Lab::new();
+    let lab = lab_that_heeds_signals();
     let script =
         "for i in 1 2; do $0 exec -- sh -c 'echo ready; exec sleep 5'; done; echo deployed";
     let mut shell = start_in_a_group(lab.guarded("bash").args(["-c", script]).arg(&lab.binary));

@@ -279,6 +279,19 @@ fn recheck_closes_a_circuit_with_no_client_and_is_off_for_a_listed_upstream_unle
 }
 
 #[test]
+fn a_client_that_retries_is_not_left_to_hang_as_a_trial_while_the_agents_dials_fail() {
+    let lab = Lab::new();
+    let _server = Server::start(A);
+    let agent = lab.agent(&discovering("reset_timeout = 7", ""));
+    lab.fail(A, 3);
+    agent.await_address(A, "open");
+    sleep(ms(8_000));
+    assert_eq!(lab.dial(A), Dial::Refused);
+    lab.heal(A);
+    agent.await_address(A, "closed");
+}
+
+#[test]
 fn with_thousands_open_the_agent_dials_at_most_a_hundred_a_second() {
     let lab = Lab::new();
     let targets: Vec<_> = (1..=2_000).map(|port| format!("192.0.2.10:{}", 1_000 + port)).collect();

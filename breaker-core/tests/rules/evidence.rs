@@ -83,6 +83,27 @@ fn the_agent_dials_shortly_before_a_cut_and_for_as_long_as_the_circuit_is_open()
     assert_eq!((rig.last_cause(), rig.rechecks.len()), (&Cause::AgentReached, 0));
 }
 
+/// The second at which a client is first admitted, while each of the agent's dials ends in `ending`.
+fn first_trial(mut rig: Rig, scope: Scope, ending: Ending) -> Option<u32> {
+    rig.handshakes(3, X, SHARED, Ending::TimedOut);
+    if scope != SHARED {
+        rig.handshakes(3, X, scope, Ending::TimedOut);
+    }
+    (1..200).find(|_| {
+        assert!(rig.recheck(X, ending));
+        rig.wait(1.0);
+        rig.connect(X, scope).is_some()
+    })
+}
+
+#[test]
+fn dials_that_time_out_stand_in_for_trials_but_not_for_ever_or_on_another_path() {
+    let rig = || Rig::listed(Policy { recheck: true, ..policy() }, &[X]);
+    assert_eq!(first_trial(rig(), SHARED, Ending::TimedOut), Some(90));
+    assert_eq!(first_trial(rig(), SHARED, Ending::Reset), Some(2));
+    assert_eq!(first_trial(rig(), Scope::Namespace(7), Ending::TimedOut), Some(2));
+}
+
 #[test]
 fn a_listed_address_is_rechecked_only_if_asked_and_a_reset_closes_it_only_if_resets_do_not_count() {
     let mut rig = Rig::listed(policy(), &[X]);
