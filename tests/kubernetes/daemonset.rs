@@ -138,7 +138,7 @@ fn a_pods_download_from_a_server_that_has_vanished_is_freed() {
     await_enrolled(&cluster, &["default/a"]);
     let server = SERVER.replace(':', " ");
     cluster.sh(&format!(
-        "kubectl exec a -- sh -c '(sleep 600 | nc {server} >/tmp/out 2>&1 &); sleep 1'"
+        "kubectl exec a -- sh -c '(sleep 600 | nc {server} &) >/tmp/out 2>&1; sleep 1'"
     ));
     cluster.filter("tcp dport 80 drop");
     eventually("the agent has freed it", || cluster.status(AGENT)["discovered"][0]["freed"] == 1);
