@@ -84,7 +84,8 @@ fn the_agent_dials_shortly_before_a_cut_and_for_as_long_as_the_circuit_is_open()
 }
 
 /// The second at which a client is first admitted, while each of the agent's dials ends in `ending`.
-fn first_trial(mut rig: Rig, scope: Scope, ending: Ending) -> Option<u32> {
+fn first_trial(scope: Scope, ending: Ending) -> Option<u32> {
+    let mut rig = Rig::listed(Policy { recheck: true, ..policy() }, &[X]);
     rig.handshakes(3, X, SHARED, Ending::TimedOut);
     if scope != SHARED {
         rig.handshakes(3, X, scope, Ending::TimedOut);
@@ -98,10 +99,9 @@ fn first_trial(mut rig: Rig, scope: Scope, ending: Ending) -> Option<u32> {
 
 #[test]
 fn dials_that_time_out_stand_in_for_trials_but_not_for_ever_or_on_another_path() {
-    let rig = || Rig::listed(Policy { recheck: true, ..policy() }, &[X]);
-    assert_eq!(first_trial(rig(), SHARED, Ending::TimedOut), Some(90));
-    assert_eq!(first_trial(rig(), SHARED, Ending::Reset), Some(2));
-    assert_eq!(first_trial(rig(), Scope::Namespace(7), Ending::TimedOut), Some(2));
+    assert_eq!(first_trial(SHARED, Ending::TimedOut), Some(90));
+    assert_eq!(first_trial(SHARED, Ending::Reset), Some(2));
+    assert_eq!(first_trial(Scope::Namespace(7), Ending::TimedOut), Some(2));
 }
 
 #[test]
