@@ -11,10 +11,14 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::{
+    resource::{Resource, getrlimit, setrlimit},
+    utsname::uname,
+};
 use tokio::{
     sync::{mpsc, watch},
-    time::{Interval, MissedTickBehavior, interval, timeout},
+    task::spawn_local,
+    time::{Interval, MissedTickBehavior, interval, sleep, timeout},
 };
 
 use crate::{
@@ -24,11 +28,11 @@ use crate::{
     control,
     event::{Event, Events},
     net::Dialer,
-    observe::{Listeners, Reload, Shared, SocketFile},
+    observe::{Listeners, Reload, Shared, SocketFile, StateFile, Webhook},
     proxy::{Bound, Proxy},
     routes::Catalog,
     snapshot::{Attachment, Part, Snapshot},
-    sources::{Dns, FileWatch, Pods, Probes, connections},
+    sources::{Dns, FileWatch, Probes, connections, kubernetes},
 };
 
 /// Names that take longer to look up are guarded from when they arrive.
@@ -54,7 +58,6 @@ pub struct Agent {
     proxy: Proxy,
     dns: Dns,
     probes: Probes,
-    pods: Option<Pods>,
     file: Option<FileWatch>,
     /// The last reload's error, and when to try again. Its cause may lie outside the file.
     failed: Option<(String, Instant)>,
@@ -99,19 +102,42 @@ impl Agent {
             interfaces: hooks.as_ref().map(|hooks| hooks.interfaces.clone()).unwrap_or_default(),
         };
         let catalog = Arc::new(Catalog::first(config, Dialer(own_sockets)));
-        let (events, published) = control::start(catalog.clone(), attachment, maps)?;
+        let (state, unreadable) = StateFile::open(catalog.config.admin.state_file.clone());
+        let (notify, notices) = mpsc::channel(kubernetes::MAX_PENDING);
+        let (events, published) =
+            control::start(catalog.clone(), attachment, maps, state.holds.clone(), notify)?;
+        events.send(Event::Trouble(Part::StateFile, unreadable)).await;
         events.send(Event::Trouble(Part::AdminPort, listeners.trouble.take())).await;
 
         let (config, ready) =
             (watch::Sender::new(catalog.config.clone()), watch::Sender::new(false));
         let (reload, reloads) = mpsc::channel(1);
-        let _socket = listeners.serve(Shared {
+        let host = || uname().map(|it| it.nodename().to_string_lossy().into()).unwrap_or_default();
+        let webhook = Webhook {
+            agent: source.environment.get("NODE_NAME").map_or_else(host, String::from),
+            config: config.subscribe(),
+            dialer: catalog.dialer.clone(),
+            events: events.clone(),
+        };
+        spawn_local(webhook.follow(published.clone()));
+        let shared = Shared {
             events: events.clone(),
             published,
             config: config.subscribe(),
             ready: ready.subscribe(),
             reload,
-        })?;
+        };
+        let _socket = listeners.serve(shared, state)?;
+        if let Some(root) = placement.cgroup.clone().filter(|_| per_pod) {
+            kubernetes::start(
+                root,
+                &source.environment,
+                config.subscribe(),
+                events.clone(),
+                notices,
+            )
+            .await?;
+        }
         if let Some(root) = placement.cgroup.clone() {
             let dialer = catalog.dialer.clone();
             connections::start(root, per_pod, config.subscribe(), dialer, events.clone())?;
@@ -126,10 +152,6 @@ impl Agent {
             proxy: Proxy::new(events.clone(), workers.map_or_else(usual_workers, NonZero::get)),
             dns: Dns::new(events.clone()),
             probes: Probes::new(events.clone()),
-            pods: match placement.cgroup.as_deref().filter(|_| per_pod) {
-                Some(root) => Some(Pods::new(events.clone(), root, &source.environment).await?),
-                None => None,
-            },
             cgroup: placement.cgroup.zip(cgroup_id),
             failed: None,
             inspection: Inspection::default(),
@@ -165,9 +187,6 @@ impl Agent {
         self.proxy.serve(&self.catalog, bound);
         self.dns.follow(&self.catalog);
         self.probes.follow(&self.catalog);
-        if let Some(pods) = &mut self.pods {
-            pods.follow(&self.catalog.config.kubernetes);
-        }
     }
 
     async fn first_lookups(&self) {
@@ -305,11 +324,15 @@ impl Agent {
         self.proxy.saw_connection()
     }
 
-    /// Stops refusing at once, then lets running requests finish.
-    pub async fn drain(&mut self) {
+    /// Stops refusing at once, takes new requests for `delay` more, and then lets them all finish.
+    pub async fn drain(&mut self, delay: Duration) {
         self.ready.send_replace(false);
         self.hooks = None;
         self.reloads.close();
+        if self.proxy.has_ports() && !delay.is_zero() {
+            self.proxy.begin_leaving();
+            sleep(delay).await;
+        }
         if timeout(self.catalog.config.limits.drain_timeout, self.proxy.drain()).await.is_err() {
             tracing::warn!("limits.drain_timeout is over, so the remaining connections are cut");
         }
@@ -326,6 +349,7 @@ fn keep_what_needs_a_restart(new: &mut Config, running: &Config) -> Vec<String> 
         keep("kernel.cgroup", &mut new.kernel.cgroup, &running.kernel.cgroup),
         keep("kernel.xdp", &mut new.kernel.xdp, &running.kernel.xdp),
         keep("admin.listen", &mut new.admin.listen, &running.admin.listen),
+        keep("admin.state_file", &mut new.admin.state_file, &running.admin.state_file),
         keep("admin.socket", &mut new.admin.socket, &running.admin.socket),
     ];
     notes.into_iter().flatten().collect()

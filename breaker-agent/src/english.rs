@@ -35,6 +35,8 @@ pub fn cause(cause: &Cause) -> String {
         Cause::ProbesPassed(probes) => format!("{} passed", in_a_row(*probes, "probe")),
         Cause::HandshakeCompleted => "a waiting handshake completed".into(),
         Cause::AgentReached => "the agent reached it".into(),
+        Cause::DialFailed(it) => format!("the agent's dial failed: {}", fault(it)),
+        Cause::BackendAnswered => "one of its backends answers".into(),
         Cause::PodReached => "a pod reached it".into(),
         Cause::Answered => "it answers again".into(),
         Cause::NameMoved => "it resolves to other addresses".into(),

@@ -11,12 +11,14 @@ use std::{
     time::Duration,
 };
 
-use breaker_core::{Ending, PodId, Scope, Watch};
+use breaker_common::Process;
+use breaker_core::{Ending, PodId, Round, Scope, Watch};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     api::Done,
-    routes::{Catalog, Endpoint, Unapplied},
+    holds::Holds,
+    routes::{Catalog, Endpoint, ServiceChanges, Unapplied},
     snapshot::{Enrolment, Part, Snapshot},
 };
 
@@ -28,6 +30,11 @@ pub enum Event {
     Model(breaker_core::Event, Option<Unapplied>),
     /// An operator's command, with the sentence that records it.
     Command(Vec<breaker_core::Event>, String),
+    /// These are now all the holds that were given to this agent, or else to its `fleet`.
+    Holds {
+        holds: Holds,
+        fleet: bool,
+    },
     Configured(Arc<Catalog>),
     Reloaded(Result<Done, String>),
     /// This name's answer has changed.
@@ -38,7 +45,20 @@ pub enum Event {
         took: Duration,
     },
     /// A connection to this address was cut, and not by the hooks, which count their own.
-    Freed(SocketAddr),
+    Freed {
+        address: SocketAddr,
+        scope: Scope,
+        process: Process,
+    },
+    /// The names of the cgroups that were looked for, by id. `None` for one that is gone.
+    CgroupsFound(Vec<(u64, Option<String>)>),
+    Services(ServiceChanges),
+    /// A Service's backends have been dialled from inside a pod.
+    Dialled {
+        service: SocketAddr,
+        pod: PodId,
+        round: Round,
+    },
     /// Guard exactly these pods from now on.
     Pods(HashMap<PodId, Enrolment>),
     /// The guarded cgroup was made anew, and has this id now.
@@ -59,6 +79,19 @@ pub enum Event {
 /// For each address that is watched, how, and whether its clients speak TLS.
 pub type Watches = HashMap<(SocketAddr, Scope), (Watch, bool)>;
 
+/// What the owners of a Kubernetes object should know. It becomes an Event on the object.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Notice {
+    pub kind: &'static str,
+    /// `namespace/name`
+    pub object: String,
+    pub uid: String,
+    pub reason: &'static str,
+    /// An address or an annotation. Notices that differ only in their message are one Event.
+    pub about: String,
+    pub message: String,
+}
+
 #[derive(Clone)]
 pub struct Events {
     sender: mpsc::Sender<Event>,
@@ -75,6 +108,11 @@ impl Events {
     pub async fn send(&self, event: Event) {
         // The loop runs for as long as the process does.
         _ = self.sender.send(event).await;
+    }
+
+    /// For a caller that cannot wait. If the queue is full, the event is lost.
+    pub fn try_send(&self, event: Event) {
+        _ = self.sender.try_send(event);
     }
 
     pub async fn warn(&self, target: Option<String>, message: String) {

@@ -24,6 +24,7 @@ mod net;
 mod bpf;
 
 pub mod config;
+mod holds;
 
 mod api;
 mod clock;

@@ -5,15 +5,21 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
 };
 
-use breaker_common::{Caller, CallerRecord, Program, Vitals};
-use breaker_core::{AddressReport, Cause, Fault, PodId, Scope, Tables, Target, Time};
+use breaker_common::{Process, Program, Vitals};
+use breaker_core::{
+    AddressReport, Cause, Fault, PodId, PodMode, Scope, Tables, Target, Time, UpstreamId,
+};
 use tokio::sync::watch;
 
-use crate::{api, clock::Moment, routes::Catalog};
+use crate::{
+    api::{self, Mode},
+    clock::Moment,
+    routes::{self, Catalog, Directory, Selection},
+};
 
 pub struct Snapshot {
     pub moment: Moment,
@@ -21,6 +27,10 @@ pub struct Snapshot {
     pub catalog: Arc<Catalog>,
     pub condition: Condition,
     pub pods: PodNames,
+    pub directory: Arc<Directory>,
+    /// The names of callers' cgroups, by id.
+    pub cgroups: Arc<HashMap<u64, Option<String>>>,
+    pub holds: Vec<api::HoldInForce>,
     pub incidents: Incidents,
     /// `None` if the proxy runs alone.
     pub kernel: Option<Kernel>,
@@ -31,7 +41,20 @@ pub struct Snapshot {
 pub struct Published {
     pub journal: watch::Receiver<VecDeque<api::Event>>,
     pub history: watch::Receiver<VecDeque<api::Sample>>,
+    pub traffic: watch::Receiver<HashMap<Series, VecDeque<(Time, Calls)>>>,
 }
+
+/// What calls are counted by: the proxy's rejections by upstream, its attempts by endpoint, and the
+/// kernel's handshakes by address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Series {
+    Upstream(UpstreamId),
+    Endpoint(breaker_core::EndpointId),
+    Address(SocketAddr),
+}
+
+/// Those that succeeded, failed, were stopped, and would have been.
+pub type Calls = [u64; 4];
 
 /// How the agent itself is doing.
 #[derive(Clone, Debug, Default)]
@@ -53,7 +76,7 @@ pub struct Attachment {
     pub interfaces: Vec<String>,
 }
 
-/// A part without which the agent runs on, but guards less than it was asked to.
+/// A part without which the agent runs on, but does less than it was asked to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Part {
     AdminPort,
@@ -61,6 +84,15 @@ pub enum Part {
     Loopback,
     PodWatch,
     PodCgroups,
+    NamespaceWatch,
+    ServiceWatch,
+    SliceWatch,
+    Backends,
+    FleetWatch,
+    FleetHolds,
+    StateFile,
+    PodEvents,
+    Webhook,
 }
 
 /// What the hooks have counted, and what their maps hold.
@@ -74,9 +106,21 @@ pub struct Kernel {
     pub refusals: HashMap<SocketAddr, Tally>,
     /// An address that is not in `refusals` has not been refused since then.
     pub complete_since: Time,
-    pub callers: Vec<(Caller, CallerRecord)>,
+    pub callers: Vec<Caller>,
     /// Under `exec`, who has dialled what, each with the id of its last process.
     pub programs: Vec<(Program, u64)>,
+}
+
+/// Someone whose connections to an address were refused, steered or freed.
+#[derive(Clone, Copy, Debug)]
+pub struct Caller {
+    pub address: SocketAddr,
+    pub scope: Scope,
+    pub process: Process,
+    /// XDP sees this, and no process.
+    pub source: Option<IpAddr>,
+    pub tally: Tally,
+    pub last: Time,
 }
 
 /// What was done to the connections to one address.
@@ -84,6 +128,8 @@ pub struct Kernel {
 pub struct Tally {
     pub refused: u64,
     pub would_refuse: u64,
+    /// Of those, the ones that went on to succeed.
+    pub wrongly: u64,
     pub steered: u64,
     pub freed: u64,
 }
@@ -95,6 +141,7 @@ impl std::ops::Add for Tally {
         Self {
             refused: self.refused + other.refused,
             would_refuse: self.would_refuse + other.would_refuse,
+            wrongly: self.wrongly + other.wrongly,
             steered: self.steered + other.steered,
             freed: self.freed + other.freed,
         }
@@ -129,7 +176,10 @@ pub struct Incident {
 pub struct Enrolment {
     /// `namespace/name`
     pub name: String,
+    /// The one in its cgroup's name, which `kubectl describe` finds its Events by.
+    pub uid: String,
     pub workload: String,
+    pub mode: PodMode,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -156,8 +206,40 @@ impl PodNames {
 }
 
 impl Snapshot {
+    /// Whether anything at all may be stopped.
     pub fn is_enforcing(&self) -> bool {
-        self.catalog.config.is_enabled() && !self.tables.is_paused()
+        matches!(self.mode(), Mode::Enforcing | Mode::Mixed)
+    }
+
+    pub fn mode(&self) -> Mode {
+        let config = &self.catalog.config;
+        let unlisted = config.has_unlisted().then_some(config.defaults.enabled);
+        self.mode_of(config.endpoints().map(|it| it.policy.enabled).chain(unlisted))
+    }
+
+    /// The mode of some circuits, given whether the policy of each is `enabled`.
+    pub fn mode_of(&self, enabled: impl IntoIterator<Item = bool>) -> Mode {
+        if self.tables.is_paused() {
+            let is_held = self.holds.iter().any(|it| it.hold.state == api::Held::Paused);
+            let only_observes = self.catalog.config.observe_only && !is_held;
+            return if only_observes { Mode::Observing } else { Mode::Paused };
+        }
+        let enabled: BTreeSet<_> = enabled.into_iter().collect();
+        let pods = self.pods.enrolled.keys().map(|&pod| Scope::Pod(pod));
+        let scopes = pods.chain([Scope::Shared]);
+        let found: BTreeSet<_> = scopes
+            .flat_map(|scope| enabled.iter().map(move |&it| self.tables.enforces(scope, it)))
+            .collect();
+        match (found.contains(&true), found.contains(&false)) {
+            (true, true) => Mode::Mixed,
+            (true, false) => Mode::Enforcing,
+            (false, _) => Mode::Observing,
+        }
+    }
+
+    /// The error is a sentence for the operator.
+    pub fn select(&self, target: &str) -> Result<Selection<'_>, String> {
+        routes::select(&self.catalog, &self.tables, &self.directory, target)
     }
 
     pub fn address_reports(&self, at: SocketAddr) -> impl Iterator<Item = AddressReport<'_>> {
@@ -172,10 +254,9 @@ impl Snapshot {
         report.rule.steer_to.filter(|_| self.is_in_force(report))
     }
 
-    fn is_in_force(&self, AddressReport { address, scope, rule, .. }: &AddressReport) -> bool {
+    pub fn is_in_force(&self, AddressReport { address, scope, rule, .. }: &AddressReport) -> bool {
         self.kernel.as_ref().is_some_and(|kernel| !kernel.unwritten.contains(&(*address, *scope)))
-            && rule.enabled
-            && !self.tables.is_paused()
+            && self.tables.enforces(*scope, rule.enabled)
     }
 
     pub fn tally(&self, at: SocketAddr) -> Tally {
@@ -187,6 +268,6 @@ impl Snapshot {
     }
 
     pub fn names_of(&self, at: SocketAddr) -> Vec<String> {
-        self.tables.names_of(at.ip()).map(String::from).collect()
+        self.directory.names_of(at.ip(), &self.tables)
     }
 }

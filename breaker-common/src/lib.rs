@@ -15,12 +15,14 @@ pub use timeouts::Timeouts;
 pub const ROOT_CGROUP: u64 = 1;
 /// Entries in the `RULES` and `COUNTERS` maps: addresses, and the circuits of pods and namespaces.
 pub const MAX_RULES: usize = 32_768;
-/// Entries in the `CALLERS` map, which forgets the least recently refused first.
+/// Entries in the `CALLERS` and `SENDERS` maps, which forget the least recent first.
 pub const MAX_CALLERS: usize = 1_024;
 /// Pairs of an address and a program that has dialled it, which a job's report names.
 pub const MAX_PROGRAMS: usize = 4_096;
 /// Pods that can be enrolled at once. Kubernetes' own default is 110 on a node.
 pub const MAX_PODS: usize = 4_096;
+/// Backends that connects can be steered to, summed over all pods and Services.
+pub const MAX_TARGETS: usize = 8_192;
 /// Pairs of a scope and an address whose last success is remembered, on a node.
 pub const MAX_REACHED: usize = 16_384;
 /// Addresses of which it is remembered whether their clients speak TLS.
@@ -66,6 +68,8 @@ pub struct Vitals {
     pub lost_dns_answers: u64,
     /// The cookie of the network namespace that the self-check dialled from, in the legacy form.
     pub netns: u64,
+    /// The cgroup of the last caller that the agent was told of.
+    pub told_cgroup: u64,
 }
 
 /// What tells the agent whether the egress hook is worth its cost. Each CPU has its own.
@@ -109,6 +113,8 @@ pub struct Rule {
     pub stall_timeout: u64,
     /// Unless its port is 0, connects go there instead.
     pub steer_to: Key,
+    /// Not 0: connects go in turn to so many backends, which are listed by [`Turn`].
+    pub targets: u64,
     pub generation: u32,
     pub flags: u32,
 }
@@ -140,6 +146,22 @@ impl Rule {
     }
 }
 
+/// The key of one backend, among those that a pod's connects to a Service go to.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Turn {
+    pub key: Key,
+    pub index: u64,
+}
+
+/// The values of the `PODS` map. They say whether a pod's connections may be touched.
+pub mod mode {
+    /// As each rule says.
+    pub const INHERIT: u32 = 0;
+    pub const OBSERVE: u32 = 1;
+    pub const ENFORCE: u32 = 2;
+}
+
 /// What happened under one [`Rule`]. The agent creates it, and after that only the hooks write it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -153,7 +175,7 @@ pub struct Counters {
     pub would_refuse_wrongly: u64,
     pub xdp_reset: u64,
     pub xdp_would_reset: u64,
-    /// Connects that were sent to another address.
+    /// Connects that were sent to another address. In a pod's scope, it tells whose [`Turn`] it is.
     pub steered: u64,
     /// Waiting handshakes and stalled connections that were cut.
     pub freed: u64,
@@ -181,6 +203,8 @@ pub struct Attempt {
     pub flags: u64,
     /// The socket's `TCP_USER_TIMEOUT` before a cut replaced it.
     pub user_timeout: u64,
+    /// Who dialled. The hook that cuts a handshake runs in no process, and could not tell.
+    pub process: Process,
 }
 
 impl Attempt {
@@ -237,29 +261,55 @@ impl Event {
     pub const ABANDONED: u64 = 5;
     /// It ended for a reason that says nothing about the peer.
     pub const VOID: u64 = 6;
-    /// A process in a pod was refused this address for the first time.
+    /// A process was refused. Only some are reported, and all are counted in `CALLERS`.
     pub const REFUSED: u64 = 7;
     /// An established connection has had nothing acknowledged since [`Attempt::started`].
     pub const STALLED: u64 = 8;
     pub const STALL_ENDED: u64 = 9;
+    /// As [`Self::REFUSED`], for a connect that was sent elsewhere.
+    pub const STEERED: u64 = 10;
 }
 
-/// A process that was refused an address.
+/// A process, as the host numbers it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Process {
+    /// 0 if it is not known.
+    pub pid: u64,
+    pub user: u64,
+    pub cgroup: u64,
+    /// Its name's bytes, or zeros where the kernel does not tell.
+    pub command: [u64; 2],
+}
+
+/// A process whose connection to an address was refused, steered or freed.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Caller {
     pub key: Key,
-    /// As the host's PID namespace numbers it.
     pub pid: u64,
 }
 
+/// A host whose SYN to an address was reset by XDP.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Sender {
+    pub key: Key,
+    /// Its port is 0.
+    pub source: Key,
+}
+
+/// What was done to one [`Caller`] or [`Sender`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct CallerRecord {
-    pub refusals: u64,
+    pub refused: u64,
+    pub steered: u64,
+    pub freed: u64,
     pub last: u64,
-    /// Empty where the kernel does not tell.
-    pub command: [u8; 16],
+    /// When it was last taken for news.
+    pub told: u64,
+    pub process: Process,
 }
 
 /// A program that has dialled an address.

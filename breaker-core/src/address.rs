@@ -29,6 +29,8 @@ pub(crate) struct Address {
     spared: bool,
     /// Clients may be steered to it, and nobody has reached it since that became likely.
     unverified: bool,
+    /// It is a Service whose backends are known. Each pod then answers to its own dials alone.
+    balanced: bool,
 }
 
 impl Address {
@@ -41,6 +43,7 @@ impl Address {
             reached: Time::default(),
             spared: false,
             unverified: false,
+            balanced: false,
         }
     }
 
@@ -90,6 +93,14 @@ impl Address {
 
     pub fn set_unverified(&mut self, unverified: bool) {
         self.unverified = unverified;
+    }
+
+    pub fn is_balanced(&self) -> bool {
+        self.balanced
+    }
+
+    pub fn set_balanced(&mut self, balanced: bool) {
+        self.balanced = balanced;
     }
 
     pub fn link(&mut self, endpoint: EndpointId) {
@@ -203,6 +214,13 @@ impl Address {
         (self.reached, self.unverified) = (now, false);
         self.shared.on_reached(Cause::AgentReached, now);
         self.separate.values_mut().for_each(|evidence| evidence.on_reached_elsewhere(now));
+    }
+
+    pub fn on_backend_answered(&mut self, scope: Scope, now: Time) {
+        if let Some(evidence) = self.separate.get_mut(&scope) {
+            evidence.suspect(now).clear();
+            evidence.on_reached(Cause::BackendAnswered, now);
+        }
     }
 
     pub fn on_recheck_failed(&mut self, dial: &Fault, now: Time) {

@@ -44,6 +44,8 @@ pub enum Cause {
         workloads: usize,
         last: Fault,
     },
+    /// A backend is avoided from its first failed dial, before its circuit opens.
+    DialFailed(Fault),
 
     TrialsPassed(u32),
     ProbesPassed(u32),
@@ -52,6 +54,8 @@ pub enum Cause {
     /// The proxy, a probe or a recheck got through.
     AgentReached,
     PodReached,
+    /// A backend of the Service has answered a dial from inside the pod.
+    BackendAnswered,
     /// A server that had been silent has said something.
     Answered,
     /// The endpoint's name has left the addresses that were open.

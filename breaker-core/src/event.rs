@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     Answer, Ending, EndpointId, Handshake, NeverRefuse, Observation, Pod, PodId, Policy, Probe,
-    Scope, Stamp, Successes, Time, UpstreamId,
+    Round, Scope, ServicePort, Stamp, Successes, Time, UpstreamId,
 };
 
 #[derive(Clone, Debug)]
@@ -22,6 +22,16 @@ pub enum Event {
     PodAdded(Pod),
     /// Frees the pod's circuits. A verdict that it helped to reach stands.
     PodRemoved(PodId),
+    /// These ports of ClusterIPs have opted in or changed, or with `None` are gone.
+    Services(Vec<(SocketAddr, Option<Arc<ServicePort>>)>),
+    /// A round of [`crate::Plan::dials`] has ended. `steered` is the running total of the pod's
+    /// steered connects to the Service.
+    Dialled {
+        service: SocketAddr,
+        pod: PodId,
+        round: Round,
+        steered: u64,
+    },
 
     /// A handshake is a trial that has just begun, or has had to send its SYN again.
     HandshakePending(Handshake),

@@ -13,6 +13,17 @@ pub struct Pod {
     pub id: PodId,
     /// Pods of one workload share their network policy, so together they are one witness.
     pub workload: Arc<str>,
+    pub mode: PodMode,
+}
+
+/// Whether a pod's connections may be touched.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PodMode {
+    /// As each circuit's policy says.
+    #[default]
+    Inherit,
+    Observe,
+    Enforce,
 }
 
 /// Callers who share a path to an address, and therefore a circuit.

@@ -6,8 +6,10 @@
 
 mod address;
 mod addresses;
+mod backends;
 mod cause;
 mod circuit;
+mod cluster;
 mod event;
 mod evidence;
 mod handshake;
@@ -31,14 +33,16 @@ mod timers;
 mod watch;
 
 pub use addresses::MAX_DISCOVERED;
+pub use backends::{BackendReport, Round};
 pub use cause::Cause;
 pub use circuit::{Circuit, Probe, Report, Sample, Sampled, Stamp, State};
+pub use cluster::{MAX_DIALLED, ServicePort};
 pub use event::{Command, Connection, EndpointSpec, Event, Layout, Target, UpstreamSpec};
-pub use handshake::{Handshake, Pod, PodId, Scope, Successes};
+pub use handshake::{Handshake, Pod, PodId, PodMode, Scope, Successes};
 pub use model::{Model, SuccessCounts};
 pub use networks::{NamePattern, NeverRefuse, Range, is_public};
 pub use outcome::{BreakOn, Ending, Fault, Observation, Outcome};
-pub use plan::{AddressReport, Rule, address_reports, endpoint_report};
+pub use plan::{AddressReport, Balance, Rule, address_reports, balance, endpoint_report};
 pub use planner::{EndpointPlan, Plan, Subject, Transition};
 pub use policy::{Leaky, Liveness, Policy, Rate, Refuse};
 pub use rechecks::{Answer, Recheck};

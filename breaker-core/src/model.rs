@@ -7,8 +7,8 @@
 use std::{collections::BTreeSet, mem::take, net::SocketAddr, sync::Arc, time::Duration};
 
 use crate::{
-    Answer, BreakOn, Circuit, Command, Connection, Ending, EndpointId, Event, Fault, Handshake,
-    Layout, Liveness, Observation, Outcome, Plan, Policy, Scope, State, Successes, Tables, Target,
+    Answer, Circuit, Command, Connection, Ending, EndpointId, Event, Fault, Handshake, Layout,
+    Liveness, Observation, Outcome, Plan, PodId, Round, Scope, State, Successes, Tables, Target,
     Time,
     address::Address,
     planner::Planner,
@@ -120,12 +120,26 @@ impl Model {
             Event::PodAdded(pod) => self.tables.quorum.add(pod),
             Event::PodRemoved(pod) => {
                 self.tables.quorum.remove(pod);
+                self.tables.cluster.remove_pod(pod);
                 for at in self.addresses_where(|scope, _| scope == Scope::Pod(pod)) {
                     self.tables.addresses.remove_scope(at, Scope::Pod(pod));
                     self.touched.insert(at);
                 }
             }
+            Event::Services(ports) => {
+                for (at, port) in ports {
+                    self.tables.cluster.set_port(at, port, now);
+                    self.adopt_policy(at, now);
+                }
+            }
+            Event::Dialled { service, pod, round, steered } => {
+                self.on_dialled(service, pod, &round, steered, now);
+            }
             Event::HandshakePending(handshake) => {
+                if self.blames_a_backend(handshake.address, handshake.scope, handshake.started, now)
+                {
+                    return;
+                }
                 if let Some(address) = self.track(handshake.address, handshake.scope, true, now) {
                     address.on_pending(&handshake, now);
                 }
@@ -147,7 +161,9 @@ impl Model {
             Event::Asked { address, answer } => self.on_asked(address, answer, now),
             Event::Stalled { connection, lapses } => {
                 let Connection { id, address, scope, since } = connection;
-                if watch(&self.tables, address, scope, now).is_some_and(|it| it.stalls) {
+                if watch(&self.tables, address, scope, now).is_some_and(|it| it.stalls)
+                    && !self.blames_a_backend(address, scope, since, now)
+                {
                     self.suspect(address, scope, now, |it| it.on_stalled(id, since, lapses));
                 }
             }
@@ -247,10 +263,7 @@ impl Model {
             gateway,
             steer_within_names,
         } = layout;
-        // A reset must not count: a loop that waits for a port to open would lock itself out.
-        let break_on =
-            BreakOn { timeout: true, silence: defaults.break_on.silence, ..BreakOn::default() };
-        let discovery = Arc::new(Policy { break_on, ..defaults });
+        let discovery = Arc::new(defaults.for_unlisted());
         let paused = self.tables.is_paused();
         self.tables.settings =
             Settings { discovery, discover, never_refuse, gateway, steer_within_names, paused };
@@ -319,15 +332,15 @@ impl Model {
             .endpoints_at(at)
             .filter_map(|id| Some(tables.endpoint_circuit(id)?.policy().clone()))
             .reduce(|a, b| if a == b { a } else { Arc::new(a.most_lenient(&b)) })
-            .unwrap_or_else(|| tables.settings.discovery.clone());
+            .unwrap_or_else(|| tables.unlisted_policy(at).clone());
         if let Some(address) = self.address(at) {
             address.set_policy(&policy, now);
         }
     }
 
     fn discover(&mut self, at: SocketAddr, now: Time) {
-        let Tables { addresses, settings, .. } = &mut self.tables;
-        self.touched.extend(addresses.discover(at, &settings.discovery, self.seeds.u64(..), now));
+        let policy = self.tables.unlisted_policy(at).clone();
+        self.touched.extend(self.tables.addresses.discover(at, &policy, self.seeds.u64(..), now));
     }
 
     /// The address that a caller has met. If it is `suspect`, circuits are made for it as needed.
@@ -360,6 +373,26 @@ impl Model {
         self.track(at, scope, true, now).and_then(|it| it.suspect(scope, now)).map(note);
     }
 
+    /// A pod's trouble with a Service is held against one unknown backend, and starts the dials
+    /// that find it. Only when none is left is it the Service's own.
+    fn blames_a_backend(&mut self, at: SocketAddr, scope: Scope, since: Time, now: Time) -> bool {
+        let Scope::Pod(pod) = scope else { return false };
+        self.touched.extend(self.tables.cluster.doubt(at, pod, since));
+        if !self.tables.is_balanced(at) || self.track(at, scope, true, now).is_none() {
+            return false;
+        }
+        self.tables.cluster.suspect(at, pod, now);
+        !self.tables.cluster.view(at, pod).is_some_and(|view| view.has_none_left(now))
+    }
+
+    fn on_dialled(&mut self, at: SocketAddr, pod: PodId, round: &Round, steered: u64, now: Time) {
+        let Some(view) = self.tables.cluster.view_mut(at, pod) else { return };
+        let has_answer = view.on_round(at, round, steered, now);
+        if let Some(address) = self.track(at, Scope::Pod(pod), true, now).filter(|_| has_answer) {
+            address.on_backend_answered(Scope::Pod(pod), now);
+        }
+    }
+
     /// One handshake in trouble is enough to steer the next, if there is somewhere to steer it.
     fn on_lost(&mut self, handshake: &Handshake, fault: Fault, now: Time) {
         let Handshake { address: at, scope, started, .. } = *handshake;
@@ -380,14 +413,16 @@ impl Model {
         now: Time,
     ) {
         let address = self.tables.addresses.get(handshake.address);
-        let policy = address.map_or(&self.tables.settings.discovery, Address::policy);
+        let policy =
+            address.map_or(self.tables.unlisted_policy(handshake.address), Address::policy);
         let observation = ending.observe(took, policy.slow_after());
         let failed = policy.break_on.judge(&observation) == Outcome::Failure;
-        let Some(address) = self.track(handshake.address, handshake.scope, failed, now) else {
-            return;
-        };
-        address.on_successes(handshake.scope, successes, now);
-        let counted = address.on_ended(handshake, &observation, now);
+        let Handshake { address: at, scope, started, .. } = *handshake;
+        let is_excused = failed && self.blames_a_backend(at, scope, started, now);
+        let Some(address) = self.track(at, scope, failed, now) else { return };
+        address.on_successes(scope, successes, now);
+        let heard = if is_excused { &Observation::Void } else { &observation };
+        let counted = address.on_ended(handshake, heard, now);
         let Observation::Fault(fault) = observation else { return };
         let lost = if fault.is_timeout() { Fault::CONNECT_TIMEOUT } else { fault.clone() };
         self.on_lost(handshake, lost, now);
@@ -480,6 +515,7 @@ impl Model {
         for at in self.touched.clone() {
             self.apply_links(at, now);
             self.follow_steering(at, now);
+            self.follow_backends(at, now);
         }
         for at in take(&mut self.touched) {
             let expiry = self.tables.addresses.expire(at, self.tables.discovers(at), now);
@@ -495,8 +531,10 @@ impl Model {
         let tables = &mut self.tables;
         let forced = |id| tables.endpoint_circuit(id).and_then(Circuit::forced);
         let spared = tables.endpoints_at(at).any(|id| forced(id) == Some(State::Closed));
+        let balanced = tables.is_balanced(at);
         let Some(address) = tables.addresses.get_mut(at) else { return };
         address.on_deadline(now);
+        address.set_balanced(balanced);
         address.set_spared(spared, now);
         // With `recheck`, the pods' verdict waits for the agent's own dial to fail.
         if let Some(cause) = tables.quorum.verdict(address).filter(|_| !address.policy().recheck) {
@@ -517,13 +555,21 @@ impl Model {
         self.touched.extend(others);
     }
 
+    fn follow_backends(&mut self, at: SocketAddr, now: Time) {
+        self.tables.cluster.expire(at, now);
+        for (pod, view) in self.tables.cluster.views_mut(at) {
+            view.poll_round(at, now).into_iter().for_each(|it| self.planner.dial(at, pod, it));
+        }
+    }
+
     fn schedule(&mut self, at: SocketAddr, expiry: Option<Time>, now: Time) {
         let (target, address) = (Target::Address(at), self.tables.addresses.get(at));
         let scopes = || address.into_iter().flat_map(Address::scopes).map(|(_, it)| it);
         let recheck = rechecks::wanted(&self.tables, at, now).map(|(from, _)| from);
         let deadlines = scopes().filter_map(|evidence| evidence.deadline(now));
+        let rounds = self.tables.cluster.views(at).filter_map(|(_, view)| view.deadline(now));
         let recheck = recheck.filter(|&from| from > now);
-        self.timers.set(target, deadlines.chain(expiry).chain(recheck).min());
+        self.timers.set(target, deadlines.chain(expiry).chain(recheck).chain(rounds).min());
         self.waits.set(at, scopes().filter_map(|evidence| evidence.due()).min());
         if address.is_some_and(|address| uses_rate(address.circuit())) {
             self.sampled.insert(target);

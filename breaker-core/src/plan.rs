@@ -7,8 +7,8 @@
 use std::{cmp::Reverse, net::SocketAddr, time::Duration};
 
 use crate::{
-    Cause, Circuit, EndpointId, Pass, Refuse, Report, Scope, State, Tables, Time, TrialSlot,
-    address::Address, circuit::SLOT_GRACE, is_public, rotation::Health, steering,
+    BackendReport, Cause, Circuit, EndpointId, Pass, Refuse, Report, Scope, State, Tables, Time,
+    TrialSlot, address::Address, circuit::SLOT_GRACE, is_public, rotation::Health, steering,
 };
 
 /// What the kernel is to do about one address, in one scope.
@@ -29,6 +29,8 @@ pub struct Rule {
     pub stall_timeout: Option<Duration>,
     /// Connects go there instead.
     pub steer_to: Option<SocketAddr>,
+    /// Connects go in turn to so many backends, which [`crate::Plan::targets`] lists.
+    pub targets: usize,
     pub enabled: bool,
     /// It is watched, but never refused.
     pub exempt: bool,
@@ -39,7 +41,11 @@ pub struct Rule {
 impl Rule {
     pub fn refuses(&self, now: Time) -> bool {
         let is_open = self.open_until.max(self.held_until).is_some_and(|until| now < until);
-        is_open && !self.exempt && self.steer_to.is_none()
+        is_open && !self.exempt && !self.steers()
+    }
+
+    pub fn steers(&self) -> bool {
+        self.steer_to.is_some() || self.targets > 0
     }
 }
 
@@ -80,6 +86,7 @@ pub fn address_reports(
                 stall_timeout: policy.stall_timeout,
                 steer_to: steering::target(tables, at, scope, hold.is_some(), now)
                     .filter(|_| !exempt),
+                targets: targets(tables, at, scope, now).len(),
                 enabled: policy.enabled,
                 exempt,
                 forced: forced || hold.as_ref().is_some_and(|hold| hold.forced),
@@ -92,6 +99,38 @@ pub fn address_reports(
             AddressReport { address: at, scope, circuit, rule, report }
         })
     })
+}
+
+/// The backends that a pod's connects to a Service go to. An operator's word on the Service ends
+/// steering, and a backend that is forced open gets nobody.
+pub(crate) fn targets(tables: &Tables, at: SocketAddr, scope: Scope, now: Time) -> Vec<SocketAddr> {
+    let Scope::Pod(pod) = scope else { return Vec::new() };
+    let Some(view) = tables.cluster.view(at, pod) else { return Vec::new() };
+    let forced = |at| tables.addresses.get(at).and_then(|it| it.circuit().forced());
+    let is_overruled = forced(at).is_some()
+        || tables
+            .endpoints_at(at)
+            .any(|id| tables.endpoint_circuit(id).and_then(Circuit::forced).is_some())
+        || tables.addresses.get(at).is_none_or(|it| it.policy().refuse == Refuse::Never)
+        || !tables.is_balanced(at);
+    view.targets(now).filter(|&it| !is_overruled && forced(it) != Some(State::Open)).collect()
+}
+
+/// What one pod has found out about a Service's backends.
+#[derive(Debug)]
+pub struct Balance {
+    pub backends: usize,
+    /// Where its connects go, unless it is only observed.
+    pub targets: Vec<SocketAddr>,
+    pub failed: Vec<BackendReport>,
+}
+
+/// `None` unless the backends are being dialled for `scope`.
+pub fn balance(tables: &Tables, at: SocketAddr, scope: Scope, now: Time) -> Option<Balance> {
+    let Scope::Pod(pod) = scope else { return None };
+    let view = tables.cluster.view(at, pod)?;
+    let (targets, failed) = (targets(tables, at, scope, now), view.failed(now).collect());
+    Some(Balance { backends: view.len(), targets, failed })
 }
 
 /// A refusal of an address on behalf of its endpoints.

@@ -11,13 +11,17 @@ use std::{
 };
 
 use crate::{
-    Cause, Circuit, EndpointId, Fault, Recheck, Report, Rotation, Rule, Scope, State, Tables, Time,
-    UpstreamId, plan, rechecks, rotation::Health,
+    Cause, Circuit, EndpointId, Fault, PodId, Recheck, Report, Rotation, Rule, Scope, State,
+    Tables, Time, UpstreamId, plan, rechecks, rotation::Health,
 };
 
 /// What has to change outside the model. Within a list, later entries replace earlier ones.
 #[derive(Debug, Default)]
 pub struct Plan {
+    /// The backends that a pod's connects to a Service go to. Write them before the rules.
+    pub targets: Vec<(SocketAddr, Scope, Vec<SocketAddr>)>,
+    /// For a Service, addresses to dial once from inside a pod. Answer each with [`crate::Event::Dialled`].
+    pub dials: Vec<(SocketAddr, PodId, Vec<SocketAddr>)>,
     /// `None` removes the rule.
     pub rules: Vec<(SocketAddr, Scope, Option<Rule>)>,
     /// Addresses to start dialling. `None` stops that.
@@ -56,6 +60,7 @@ pub enum Subject {
 pub(crate) struct Planner {
     plan: Plan,
     rules: BTreeMap<(SocketAddr, Scope), (Rule, State)>,
+    targets: HashMap<(SocketAddr, Scope), Vec<SocketAddr>>,
     rechecks: HashMap<SocketAddr, Recheck>,
     endpoints: HashMap<EndpointId, (EndpointPlan, Health)>,
     /// These are to be compared by [`Planner::finish`].
@@ -72,6 +77,10 @@ impl Planner {
 
     pub fn note_failure(&mut self, at: SocketAddr, fault: Fault) {
         self.plan.failed_handshakes.push((at, fault));
+    }
+
+    pub fn dial(&mut self, service: SocketAddr, pod: PodId, addresses: Vec<SocketAddr>) {
+        self.plan.dials.push((service, pod, addresses));
     }
 
     pub fn touch_endpoint(&mut self, id: EndpointId) {
@@ -92,6 +101,9 @@ impl Planner {
             if before.and_then(|(rule, _)| rule.steer_to) != rule.steer_to {
                 self.plan.steering.push((at, scope, rule.steer_to));
             }
+            if rule.targets > 0 || before.is_some_and(|(rule, _)| rule.targets > 0) {
+                self.compare_targets(at, scope, plan::targets(tables, at, scope, now));
+            }
             let from = before.map_or(State::Closed, |(_, state)| state);
             if from != state {
                 let (subject, to) = (Subject::Address(at, scope), current.circuit.report(now));
@@ -106,6 +118,7 @@ impl Planner {
         for (_, scope) in gone.into_iter().rev() {
             self.rules.remove(&(at, scope));
             self.plan.rules.push((at, scope, None));
+            self.compare_targets(at, scope, Vec::new());
         }
 
         let wanted = rechecks::wanted(tables, at, now).filter(|it| it.0 <= now).map(|it| it.1);
@@ -116,6 +129,13 @@ impl Planner {
         if before != wanted {
             self.plan.rechecks.push((at, wanted));
         }
+    }
+
+    fn compare_targets(&mut self, at: SocketAddr, scope: Scope, wanted: Vec<SocketAddr>) {
+        if self.targets.remove(&(at, scope)).unwrap_or_default() != wanted {
+            self.plan.targets.push((at, scope, wanted.clone()));
+        }
+        self.targets.extend((!wanted.is_empty()).then_some(((at, scope), wanted)));
     }
 
     /// Compares the endpoints and pools that were touched, or whose addresses changed.

@@ -120,6 +120,13 @@ impl Policy {
         }
     }
 
+    /// For an address that nobody has listed. A reset must not count there: a loop that waits for
+    /// a port to open would lock itself out.
+    pub fn for_unlisted(self) -> Self {
+        let silence = self.break_on.silence;
+        Self { break_on: BreakOn { timeout: true, silence, ..BreakOn::default() }, ..self }
+    }
+
     /// How long a client must have waited before its giving up counts against the address. Clients
     /// that race addresses (Happy Eyeballs) drop the losers within about 300 ms.
     pub fn slow_after(&self) -> Duration {

@@ -2,18 +2,15 @@
 //!
 //! Pods of one workload share their NetworkPolicy, so they are one witness however many they are.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::Arc,
-};
+use std::collections::{BTreeSet, HashMap};
 
-use crate::{Cause, Pod, PodId, Scope, Time, address::Address};
+use crate::{Cause, Pod, PodId, PodMode, Scope, Time, address::Address};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Quorum {
     /// How many workloads it takes. `None` if pods are not told apart.
     size: Option<usize>,
-    workloads: HashMap<PodId, Arc<str>>,
+    pods: HashMap<PodId, Pod>,
 }
 
 impl Quorum {
@@ -26,22 +23,26 @@ impl Quorum {
     }
 
     pub fn add(&mut self, pod: Pod) {
-        self.workloads.insert(pod.id, pod.workload);
+        self.pods.insert(pod.id, pod);
     }
 
     pub fn remove(&mut self, pod: PodId) {
-        self.workloads.remove(&pod);
+        self.pods.remove(&pod);
     }
 
     pub fn has(&self, pod: PodId) -> bool {
-        self.workloads.contains_key(&pod)
+        self.pods.contains_key(&pod)
+    }
+
+    pub fn mode(&self, pod: PodId) -> PodMode {
+        self.pods.get(&pod).map_or(PodMode::Inherit, |pod| pod.mode)
     }
 
     /// Why the node's Closed circuit should open, if enough workloads have tripped the address. A
     /// pod's trip counts until somebody reaches the address, or the node's circuit closes.
     pub fn verdict(&self, address: &Address) -> Option<Cause> {
         let (size, node) = (self.size?, address.circuit());
-        if node.opened_at().is_some() || node.forced().is_some() {
+        if node.opened_at().is_some() || node.forced().is_some() || address.is_balanced() {
             return None;
         }
         let closed_at = if node.generation() > 0 { node.since() } else { Time::default() };
@@ -50,7 +51,7 @@ impl Quorum {
             address.scopes().filter_map(|(scope, evidence)| {
                 let Scope::Pod(pod) = scope else { return None };
                 let opened = evidence.circuit().opened_at().filter(|&at| at > cleared)?;
-                Some((self.workloads.get(&pod)?, opened, evidence.circuit().cause().fault()?))
+                Some((&self.pods.get(&pod)?.workload, opened, evidence.circuit().cause().fault()?))
             })
         };
         let workloads = trips().map(|(workload, ..)| workload).collect::<BTreeSet<_>>().len();

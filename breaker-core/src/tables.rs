@@ -6,8 +6,8 @@ use std::{
 };
 
 use crate::{
-    Circuit, Command, EndpointId, NeverRefuse, Policy, Target, addresses::Addresses, names::Names,
-    quorum::Quorum, services::Services,
+    Circuit, Command, EndpointId, NeverRefuse, PodMode, Policy, Scope, State, Target,
+    addresses::Addresses, cluster::Cluster, names::Names, quorum::Quorum, services::Services,
 };
 
 /// A clone is a snapshot: it can be read on another thread while the model moves on.
@@ -16,6 +16,7 @@ pub struct Tables {
     pub(crate) services: Services,
     pub(crate) addresses: Addresses,
     pub(crate) quorum: Quorum,
+    pub(crate) cluster: Cluster,
     pub(crate) names: Names,
     pub(crate) settings: Settings,
 }
@@ -63,12 +64,37 @@ impl Tables {
     }
 
     pub(crate) fn discovers(&self, at: SocketAddr) -> bool {
-        self.settings.discover && !self.never_refuses(at)
+        (self.settings.discover || self.cluster.port(at).is_some()) && !self.never_refuses(at)
+    }
+
+    /// The policy that an address has if no endpoint resolves to it.
+    pub fn unlisted_policy(&self, at: SocketAddr) -> &Arc<Policy> {
+        self.cluster.port(at).map_or(&self.settings.discovery, |port| &port.policy)
+    }
+
+    /// Whether it is a Service whose backends have circuits.
+    pub(crate) fn is_balanced(&self, at: SocketAddr) -> bool {
+        self.cluster.port(at).is_some_and(|it| !it.backends.is_empty()) && !self.never_refuses(at)
+    }
+
+    /// Whether the connections of `scope` may be touched, under a policy that is `enabled` or not.
+    pub fn enforces(&self, scope: Scope, enabled: bool) -> bool {
+        let mode =
+            if let Scope::Pod(pod) = scope { self.quorum.mode(pod) } else { PodMode::Inherit };
+        !self.is_paused() && (mode == PodMode::Enforce || (enabled && mode == PodMode::Inherit))
     }
 
     /// The endpoint's own circuit. [`crate::endpoint_report`] takes its addresses in too.
     pub fn endpoint_circuit(&self, id: EndpointId) -> Option<&Circuit> {
         self.services.endpoint(id).map(|endpoint| &endpoint.circuit)
+    }
+
+    /// The state that an operator holds a circuit in, if one does.
+    pub fn forced(&self, target: Target) -> Option<State> {
+        match target {
+            Target::Endpoint(id) => self.endpoint_circuit(id)?.forced(),
+            Target::Address(at) => self.addresses.get(at)?.circuit().forced(),
+        }
     }
 
     pub fn addresses_of(&self, id: EndpointId) -> &[SocketAddr] {

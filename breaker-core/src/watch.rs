@@ -30,11 +30,13 @@ pub fn watch(tables: &Tables, at: SocketAddr, scope: Scope, now: Time) -> Option
         Scope::Pod(pod) => tables.quorum.has(pod),
         _ => !tables.quorum.tells_pods_apart(),
     };
-    let discovery = || tables.discovers(at).then_some(&tables.settings.discovery);
+    let discovery = || tables.discovers(at).then(|| tables.unlisted_policy(at));
     let policy = tables.addresses.get(at).map(Address::policy).or_else(discovery)?;
     let can_trip = policy.liveness != Liveness::Ignore;
     let timeouts_count = can_trip && policy.break_on.counts(&Fault::CONNECT_TIMEOUT);
-    let any_silence = can_trip && policy.break_on.silence;
+    // One silent backend says nothing about the others, and a dial cannot tell which it is.
+    let is_one_server = !tables.is_balanced(at);
+    let any_silence = can_trip && policy.break_on.silence && is_one_server;
     let exempt = policy.refuse == Refuse::Never || tables.never_refuses(at);
     let tripped = address_reports(tables, at, now).any(|it| {
         let shares_path = it.scope == Scope::Shared && !matches!(scope, Scope::Namespace(_));
@@ -42,12 +44,12 @@ pub fn watch(tables: &Tables, at: SocketAddr, scope: Scope, now: Time) -> Option
     });
     is_enrolled.then_some(Watch {
         stalls: timeouts_count && (policy.recheck || policy.stall_timeout.is_some()),
-        tls_silence: any_silence || (timeouts_count && tables.settings.discover),
+        tls_silence: any_silence || (timeouts_count && tables.settings.discover && is_one_server),
         any_silence,
         stall_timeout: policy.stall_timeout,
         slow_after: policy.slow_after(),
         cut_after: policy.cut_after(),
-        enforced: policy.enabled && !exempt && !tables.is_paused(),
+        enforced: tables.enforces(scope, policy.enabled) && !exempt,
         tripped,
     })
 }

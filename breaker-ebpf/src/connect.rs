@@ -14,6 +14,7 @@ use breaker_common::{Attempt, Control, EVERYONE, Event, Key, NAMESPACE, Rule};
 
 use crate::{
     attempts::{self, Socket},
+    callers::{self, Action},
     connections,
     destination::Family,
     form::{Form, in_every_form},
@@ -92,22 +93,29 @@ fn decide(ctx: &SockAddrContext, family: Family, form: Form) -> Option<Refuse> {
     // An IPv6 socket that is bound has a placeholder in `src_ip4`, so this covers both families.
     // SAFETY: the verifier checks that `socket` is one.
     let bound = unsafe { (*socket).src_ip4 | (*socket).bound_dev_if | (*socket).mark } != 0;
+    let mut attempt = Attempt { key, started: now, flags: Attempt::LIVE, ..Attempt::default() };
+    callers::identify(&mut attempt.process, form);
     if is_real(shared)
         && !bound
         && let Some(rule) = Rules::of(&key, shared).steering(&key, control, now)
-        && (netns == control.netns || !rule.steer_to.is_loopback())
+        && let Some(target) = target_of(rule, &key)
+        && (netns == control.netns || !target.is_loopback())
         && let Some(connection) = connections::of(socket, true)
     {
         maps::increment(&mut maps::counters(&everyone)?.steered);
+        if callers::note(&key, &attempt.process, Action::Steered, now) {
+            callers::tell(&attempt, Event::STEERED, now);
+        }
         connection.asked = everyone;
         // From here on it is a connect to the other address, and counts against that.
-        (everyone, key) = (rule.steer_to, rule.steer_to.in_scope(key.scope));
+        (everyone, key) = (target, target.in_scope(key.scope));
         connection.key = key;
         family.write(ctx, &everyone);
-        shared = maps::rule(&everyone).unwrap_or(&CLOSED);
+        // A backend has just answered this very pod, which beats any rule about its address.
+        shared = if rule.targets == 0 { maps::rule(&everyone).unwrap_or(&CLOSED) } else { &CLOSED };
     }
     let known = is_real(shared);
-    let mut attempt = Attempt { key, started: now, flags: Attempt::LIVE, ..Attempt::default() };
+    attempt.key = key;
     // The listener that fails has to be seen too, or it would pass for a new one later.
     let watches_listeners = !known || shared.new_listeners_after != 0;
     let listening_since = if watches_listeners { listeners::first_seen(ctx, &key, now) } else { 0 };
@@ -130,14 +138,14 @@ fn decide(ctx: &SockAddrContext, family: Family, form: Form) -> Option<Refuse> {
                 }
             }
             Some(decider) if decider.rule.has(Rule::EXEMPT) => return None,
-            Some(decider) if is_enforced(decider.rule, control) => {
+            Some(decider) if is_enforced(decider.rule, &key, control) => {
                 // A bound socket may have no way to loopback.
                 if form.legacy && (bound || !rewrite::is_safe(&key, netns, control, now)) {
                     return None;
                 }
                 maps::increment(&mut maps::counters(&everyone)?.refused);
-                if maps::note_caller(&key, form, now) && key.is_in_pod() {
-                    maps::report(&attempt, Event::REFUSED, now);
+                if callers::note(&key, &attempt.process, Action::Refused, now) {
+                    callers::tell(&attempt, Event::REFUSED, now);
                 }
                 if form.perfmon {
                     debug!(ctx, "refused a connection to port {}", key.port());
@@ -158,6 +166,11 @@ fn decide(ctx: &SockAddrContext, family: Family, form: Form) -> Option<Refuse> {
         Socket::of(ctx.sock_addr, socket, form).begin(&attempt);
     }
     None
+}
+
+#[inline(always)]
+fn target_of(rule: &Rule, key: &Key) -> Option<Key> {
+    if rule.targets == 0 { Some(rule.steer_to) } else { maps::next_target(key, rule.targets) }
 }
 
 /// Every connect to a new listener is a trial. Otherwise this takes the trial slot if it is free,

@@ -10,6 +10,7 @@
 #![allow(internal_features)]
 
 mod attempts;
+mod callers;
 mod connect;
 mod connections;
 mod destination;

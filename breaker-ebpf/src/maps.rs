@@ -3,14 +3,14 @@
 use core::intrinsics::{AtomicOrdering, atomic_cxchg, atomic_xadd};
 
 use aya_ebpf::{
-    bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    bindings::{BPF_ANY, BPF_F_NO_PREALLOC},
     btf_maps::{Array, HashMap, LruHashMap, PerCpuArray, RingBuf},
     helpers::{bpf_get_current_comm, bpf_get_current_pid_tgid, generated::bpf_ktime_get_ns},
     macros::btf_map,
 };
 use breaker_common::{
-    Attempt, Caller, CallerRecord, Control, Counters, EVERYONE, Event, Key, MAX_CALLERS, MAX_PODS,
-    MAX_PROGRAMS, MAX_REACHED, MAX_RULES, Program, Rule, Traffic, Vitals,
+    Attempt, Control, Counters, EVERYONE, Event, Key, MAX_PODS, MAX_PROGRAMS, MAX_REACHED,
+    MAX_RULES, MAX_TARGETS, Program, Rule, Traffic, Turn, Vitals,
 };
 
 use crate::form::Form;
@@ -26,11 +26,11 @@ static RULES: HashMap<Key, Rule, MAX_RULES, ON_DEMAND> = HashMap::new();
 #[btf_map]
 static COUNTERS: HashMap<Key, Counters, MAX_RULES, ON_DEMAND> = HashMap::new();
 #[btf_map]
-static CALLERS: LruHashMap<Caller, CallerRecord, MAX_CALLERS> = LruHashMap::new();
+static TARGETS: HashMap<Turn, Key, MAX_TARGETS, ON_DEMAND> = HashMap::new();
 /// The id of the last process in which each program dialled each address.
 #[btf_map]
 static PROGRAMS: LruHashMap<Program, u64, MAX_PROGRAMS> = LruHashMap::new();
-/// The cgroup ids of enrolled pods.
+/// Each enrolled pod's mode, by the id of its cgroup.
 #[btf_map]
 static PODS: HashMap<u64, u32, MAX_PODS, ON_DEMAND> = HashMap::new();
 /// When each scope last reached each address, for the successes that no `COUNTERS` entry records.
@@ -131,6 +131,22 @@ pub fn is_enrolled(cgroup: u64) -> bool {
 }
 
 #[inline(always)]
+pub fn mode_of(pod: u64) -> Option<u32> {
+    // SAFETY: as in `rule`.
+    unsafe { PODS.get(pod) }.copied()
+}
+
+/// The backend whose turn it is, of `count`. Two CPUs that race may both get the same one.
+#[inline(always)]
+pub fn next_target(key: &Key, count: u64) -> Option<Key> {
+    let turns = &mut counters(key)?.steered;
+    let index = turns.checked_rem(count)?;
+    increment(turns);
+    // SAFETY: as in `rule`.
+    unsafe { TARGETS.get(Turn { key: *key, index }) }.copied()
+}
+
+#[inline(always)]
 pub fn last_reached(key: &Key) -> Option<&'static mut u64> {
     // SAFETY: the memory stays valid. If the entry is evicted meanwhile, one timestamp is wrong.
     REACHED.get_ptr_mut(key).map(|at| unsafe { &mut *at })
@@ -142,22 +158,6 @@ pub fn note_reached(key: &Key, now: u64) {
         Some(at) => *at = now,
         None => _ = REACHED.insert(key, now, BPF_ANY.into()),
     }
-}
-
-/// Notes that the current process was refused `key`, and says whether that is the first time.
-#[inline(always)]
-pub fn note_caller(key: &Key, form: Form, now: u64) -> bool {
-    let caller = Caller { key: *key, pid: bpf_get_current_pid_tgid() >> 32 };
-    if let Some(record) = CALLERS.get_ptr_mut(caller) {
-        // SAFETY: as in `last_reached`.
-        let record = unsafe { &mut *record };
-        increment(&mut record.refusals);
-        record.last = now;
-        return false;
-    }
-    let command = if form.perfmon { bpf_get_current_comm().unwrap_or_default() } else { [0; 16] };
-    let record = CallerRecord { refusals: 1, last: now, command };
-    CALLERS.insert(caller, record, BPF_NOEXIST.into()).is_ok()
 }
 
 /// Notes that the current program has dialled `key`. It takes `CAP_PERFMON`.

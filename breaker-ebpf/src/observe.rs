@@ -31,6 +31,7 @@ use breaker_common::{Attempt, EVERYONE, Event, Key};
 
 use crate::{
     attempts::Socket,
+    callers::{self, Action},
     connections,
     form::{Form, in_every_form},
     maps, options, rewrite, stalls,
@@ -227,6 +228,7 @@ fn fail(attempt: &Attempt, kind: u64, form: Form) {
         && let Some(counters) = maps::counters(&attempt.key.in_scope(EVERYONE))
     {
         maps::increment(&mut counters.freed);
+        callers::note(&attempt.key, &attempt.process, Action::Freed, now);
     }
     let wanted = attempt.has(Attempt::KNOWN | Attempt::REPORT)
         || maps::control().is_some_and(|control| now - attempt.started >= control.slow);
@@ -258,7 +260,7 @@ fn cut_short(ctx: &SockOpsContext, attempt: &mut Attempt) -> Option<()> {
     if is_the_trial
         || too_early
         || now >= control.lease_until
-        || !is_enforced(decider.rule, control)
+        || !is_enforced(decider.rule, &attempt.key, control)
     {
         return None;
     }

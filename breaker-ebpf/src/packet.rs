@@ -174,6 +174,16 @@ impl Syn {
         }
     }
 
+    /// The sender's address, with port 0.
+    #[inline(always)]
+    pub fn source(&self) -> Key {
+        if self.is_ipv6 {
+            Key::from_wire6(self.source, 0)
+        } else {
+            Key::from_wire4(self.source[0], 0)
+        }
+    }
+
     /// The `bpf_sock_tuple` of an answer to this SYN, and its length in bytes.
     #[inline(always)]
     pub fn reply_tuple(&self) -> ([u32; 9], u32) {

@@ -13,9 +13,10 @@ use aya_ebpf::{
     helpers::generated::{bpf_get_netns_cookie, bpf_get_socket_cookie},
     programs::SockOpsContext,
 };
-use breaker_common::{Attempt, Control, EVERYONE, Event, Key};
+use breaker_common::{Attempt, Control, EVERYONE, Event, Key, Process};
 
 use crate::{
+    callers::{self, Action},
     connections::{self, Connection},
     form::Form,
     maps, options,
@@ -55,6 +56,8 @@ pub fn on_retransmission<T>(
     if expired {
         if connection.flags & Connection::CUT != 0 {
             maps::increment(&mut maps::counters(&everyone)?.freed);
+            // Its process was not remembered, since every healthy connection would pay for that.
+            callers::note(&connection.key, &Process::default(), Action::Freed, now);
         }
         return None;
     }
@@ -75,7 +78,7 @@ pub fn on_retransmission<T>(
     let rules = Rules::of(&connection.key, maps::rule(&everyone)?);
     let limit = rules.shared.stall_timeout;
     let has_owner = state == BPF_TCP_ESTABLISHED || state == BPF_TCP_CLOSE_WAIT;
-    if limit == 0 || !has_owner || !is_enforced(rules.shared, control) {
+    if limit == 0 || !has_owner || !is_enforced(rules.shared, &connection.key, control) {
         return None;
     }
     // Before Linux 6.1 a hook cannot read these, and so cuts nothing.

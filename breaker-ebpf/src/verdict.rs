@@ -1,6 +1,6 @@
 //! Whose rule decides about a caller, and whether it is enforced.
 
-use breaker_common::{Control, EVERYONE, Key, Rule};
+use breaker_common::{Control, EVERYONE, Key, Rule, mode};
 
 use crate::maps;
 
@@ -14,6 +14,7 @@ pub static CLOSED: Rule = Rule {
     trial_ttl: 0,
     stall_timeout: 0,
     steer_to: Key::NONE,
+    targets: 0,
     generation: 0,
     flags: Rule::STAND_IN,
 };
@@ -74,7 +75,9 @@ impl Rules {
     /// steered while its own circuit wants a trial, since no dial by the agent can close that.
     #[inline(always)]
     pub fn steering(&self, key: &Key, control: &Control, now: u64) -> Option<&'static Rule> {
-        let steers = |rule: &Rule| rule.steer_to.port() != 0 && is_enforced(rule, control);
+        let steers = |rule: &Rule| {
+            u64::from(rule.steer_to.port()) | rule.targets != 0 && is_enforced(rule, key, control)
+        };
         if steers(self.own) {
             let wants_trial = self.own.open_until != 0
                 && now >= self.own.open_until
@@ -87,7 +90,15 @@ impl Rules {
     }
 }
 
+/// `key` is in the caller's scope. A pod's mode beats the rule, and a pause beats both.
 #[inline(always)]
-pub fn is_enforced(rule: &Rule, control: &Control) -> bool {
-    rule.has(Rule::ENFORCE) && !rule.has(Rule::EXEMPT) && control.paused == 0
+pub fn is_enforced(rule: &Rule, key: &Key, control: &Control) -> bool {
+    if rule.has(Rule::EXEMPT) || control.paused != 0 {
+        return false;
+    }
+    match if key.is_in_pod() { maps::mode_of(key.scope) } else { None } {
+        Some(mode::OBSERVE) => false,
+        Some(mode::ENFORCE) => true,
+        _ => rule.has(Rule::ENFORCE),
+    }
 }

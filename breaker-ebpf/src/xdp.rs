@@ -8,7 +8,7 @@ use aya_ebpf::{
 };
 use breaker_common::Rule;
 
-use crate::{maps, packet::Syn, verdict::is_enforced};
+use crate::{callers, maps, packet::Syn, verdict::is_enforced};
 
 #[xdp]
 pub fn reset_syn(ctx: XdpContext) -> u32 {
@@ -30,12 +30,13 @@ fn try_reset(ctx: &XdpContext) -> Option<u32> {
         return None;
     }
     let counters = maps::counters(&key)?;
-    if !is_enforced(rule, control) {
+    if !is_enforced(rule, &key, control) {
         maps::increment(&mut counters.xdp_would_reset);
         return None;
     }
     syn.turn_into_reset(ctx)?;
     maps::increment(&mut counters.xdp_reset);
+    callers::note_reset(&key, &syn.source(), now);
     Some(xdp_action::XDP_TX)
 }
 

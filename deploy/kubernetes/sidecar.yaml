@@ -17,7 +17,9 @@ data:
 
     [admin]
     # For scrapes. OpenTelemetry's exporter has the same port: if the app uses that, choose another.
-    listen = "0.0.0.0:9464"
+    listen = "[::]:9464"
+    # A pause or a forced state outlasts a restart of the container.
+    state_file = "/run/breaker/state.json"
 ---
 apiVersion: batch/v1
 kind: Job

@@ -1,9 +1,9 @@
 //! Formatting, lints and types, for every language here.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{ebpf, setup, target_dir};
+use crate::{ebpf, sbom::PREACT, setup, target_dir};
 
 const SHELL_SCRIPTS: [&str; 10] = [
     ".ci/run",
@@ -32,22 +32,34 @@ pub fn run(sh: &Shell, advisories: bool) -> Result<()> {
     )
     .run()?;
 
-    setup::packages(sh, &["npm", "shellcheck"])?;
+    setup::packages(sh, &["shellcheck"])?;
     cmd!(sh, "shellcheck {SHELL_SCRIPTS...}").run()?;
     pipelines_and_dependencies(sh, advisories)?;
-    let tools = setup::cache()?.join(SCRIPT_TOOLS.join("-").replace('/', "-"));
-    if !tools.join("node_modules/.bin/oxlint").exists() {
-        cmd!(sh, "npm install --silent --no-audit --no-fund --prefix {tools} {SCRIPT_TOOLS...}")
-            .run()?;
-    }
-    let (_path, script) = (
-        setup::push_path(sh, &tools.join("node_modules/.bin")),
-        "breaker-agent/dashboard/dashboard.js",
+    scripts(sh)
+}
+
+fn scripts(sh: &Shell) -> Result<()> {
+    let preact = format!("preact@{PREACT}");
+    let modules = setup::node_modules(sh, &[&SCRIPT_TOOLS[..], &[&preact]].concat())?;
+    let _path = setup::push_path(sh, &modules.join(".bin"));
+    ensure!(
+        sh.read_file("breaker-agent/dashboard/vendor/preact.mjs")?
+            == sh.read_file(modules.join("preact/dist/preact.mjs"))?,
+        "the dashboard's vendor/preact.mjs is not that of {preact}; copy it from {}",
+        modules.display()
     );
-    let (post, types) = ("deploy/github/finish/post.cjs", tools.join("node_modules/@types"));
-    cmd!(sh, "oxlint --deny-warnings {script} {post}").run()?;
-    cmd!(sh, "tsc --noEmit --allowJs --checkJs --strict --skipLibCheck --module node16 --typeRoots {types} --types node {post}").run()?;
-    Ok(cmd!(sh, "tsc --noEmit --allowJs --checkJs --strict --target es2022 --lib es2024,dom,dom.iterable {script}").run()?)
+    let mut page = sh.read_dir("breaker-agent/dashboard")?;
+    page.retain(|file| file.extension().is_some_and(|it| it == "js"));
+    let (page, post, types) = (&page, "deploy/github/finish/post.cjs", modules.join("@types"));
+    cmd!(sh, "oxlint --deny-warnings {page...} {post}").run()?;
+    let check = || cmd!(sh, "tsc --noEmit --allowJs --checkJs --strict --skipLibCheck");
+    check()
+        .args(["--module", "node16", "--types", "node", post, "--typeRoots"])
+        .arg(types)
+        .run()?;
+    let for_browser =
+        "--target es2022 --module es2022 --moduleResolution bundler --lib es2024,dom,dom.iterable";
+    Ok(check().args(for_browser.split(' ')).args(page).arg("--baseUrl").arg(&modules).run()?)
 }
 
 fn pipelines_and_dependencies(sh: &Shell, advisories: bool) -> Result<()> {

@@ -1,10 +1,13 @@
-//! A software bill of materials in CycloneDX: the crates that the binary and its hooks are made of.
+//! A software bill of materials in CycloneDX: what the binary and its hooks are made of.
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 use xshell::{Shell, cmd};
+
+/// The version of the dashboard's one library.
+pub const PREACT: &str = "11.3.0";
 
 pub fn build(sh: &Shell) -> Result<String> {
     let mut crates = BTreeSet::new();
@@ -13,12 +16,19 @@ pub fn build(sh: &Shell) -> Result<String> {
         let tree = cmd!(sh, "cargo tree --locked --manifest-path {manifest} --edges normal,no-proc-macro --prefix none --format {format}").read()?;
         crates.extend(tree.lines().map(|line| line.trim_end_matches(" (*)").to_owned()));
     }
+    let preact = json!({
+        "type": "library",
+        "name": "preact",
+        "version": PREACT,
+        "purl": format!("pkg:npm/preact@{PREACT}"),
+        "licenses": [{"expression": "MIT"}],
+    });
     let document = json!({
         "bomFormat": "CycloneDX",
         "specVersion": "1.5",
         "version": 1,
         "metadata": {"component": {"type": "application", "name": "breaker-agent", "version": env!("CARGO_PKG_VERSION")}},
-        "components": crates.iter().filter_map(|line| component(line)).collect::<Vec<_>>(),
+        "components": crates.iter().filter_map(|line| component(line)).chain([preact]).collect::<Vec<_>>(),
     });
     Ok(format!("{document:#}\n"))
 }

@@ -144,6 +144,17 @@ pub fn python_tools(sh: &Shell, wanted: &[&str]) -> Result<PathBuf> {
     Ok(folder)
 }
 
+/// Packages from npm, in a folder of their own. Returns its `node_modules`.
+pub fn node_modules(sh: &Shell, wanted: &[&str]) -> Result<PathBuf> {
+    let prefix = cache()?.join(wanted.join("-").replace('/', "-"));
+    packages(sh, &["npm"])?;
+    if !prefix.join("package-lock.json").exists() {
+        cmd!(sh, "npm install --silent --no-audit --no-fund --prefix {prefix} {wanted...}")
+            .run()?;
+    }
+    Ok(prefix.join("node_modules"))
+}
+
 /// A command that runs as root. Its arguments may begin with `NAME=value`s.
 pub fn root_command(sh: &Shell) -> Cmd<'_> {
     let words = as_root();

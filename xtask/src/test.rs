@@ -17,10 +17,10 @@ pub struct Options {
     /// curl, pip, npm, Go, cargo, skopeo, nghttp2, gRPC, Python, Node and Java, with nginx and a registry
     #[arg(long)]
     clients: bool,
-    /// The dashboard, in headless Chromium
+    /// The dashboard, in headless Chromium, with an accessibility check
     #[arg(long)]
     browser: bool,
-    /// The metrics and the alert rules, with promtool
+    /// The metrics, the alert rules and the Grafana dashboard's queries, with Prometheus
     #[arg(long)]
     monitoring: bool,
     /// The kernel tests on Debian's Linux 5.10, 6.1 and 6.12, in QEMU
@@ -32,7 +32,7 @@ pub struct Options {
     /// The .deb, the unit, Compose and the Docker recipe, on Debian in QEMU
     #[arg(long)]
     machine: bool,
-    /// The sidecar, and the Helm chart, on a one-node cluster
+    /// The sidecar, the Helm chart and `kubectl breaker`, on clusters of one and two nodes
     #[arg(long)]
     kubernetes: bool,
     /// The .deb, the tarball, `cargo install --git`, the GitHub Action and the GitLab template
@@ -92,15 +92,11 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     }
     if all || browser {
         setup::packages(sh, &["chromium", "chromium-driver", "fonts-dejavu-core"])?;
-        suite(
-            "browser",
-            "1",
-            &agent,
-            &[format!(
-                "SCREENSHOTS={}",
-                sh.create_dir(target_dir().join("screenshots"))?.display()
-            )],
-        )?;
+        let axe = setup::node_modules(sh, &["axe-core@4.14.1"])?.join("axe-core/axe.min.js");
+        let screenshots = sh.create_dir(target_dir().join("screenshots"))?;
+        let variables =
+            [format!("SCREENSHOTS={}", screenshots.display()), format!("AXE={}", axe.display())];
+        suite("browser", "1", &agent, &variables)?;
     }
     if all || monitoring {
         setup::packages(sh, &["prometheus"])?;
@@ -118,9 +114,11 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
                 "busybox-static",
                 "containerd",
                 "containernetworking-plugins",
+                "docker-registry",
                 "iptables",
                 "openssl",
                 "runc",
+                "skopeo",
             ],
         )?;
         let programs = [

@@ -4,7 +4,7 @@
 //! reads its own as `/`. So the agent looks for the directory that lists its process, and walks up.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -13,7 +13,10 @@ use std::{
 use anyhow::{Context, Result, bail};
 use breaker_common::ROOT_CGROUP;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
-use procfs_core::{FromRead, process::MountInfos};
+use procfs_core::{
+    FromRead,
+    process::{MountInfos, Stat},
+};
 use walkdir::WalkDir;
 
 use crate::config::CgroupChoice;
@@ -144,6 +147,35 @@ pub fn pods_under(root: &Path) -> HashMap<String, u64> {
     directories(root, 2)
         .filter_map(|directory| Some((pod_uid(&directory)?, id_of(&directory).ok()?)))
         .collect()
+}
+
+/// The directories of these cgroups, as far as they are under `root`.
+pub fn find_by_id(root: &Path, ids: &HashSet<u64>) -> HashMap<u64, PathBuf> {
+    let all = directories(root, MAX_DEPTH).filter_map(|it| Some((id_of(&it).ok()?, it)));
+    all.filter(|(id, _)| ids.contains(id)).take(ids.len()).collect()
+}
+
+/// A cgroup's name, as `/proc/PID/cgroup` shows it: its path below the mount.
+pub fn name_of(directory: &Path, root: &Path) -> String {
+    let mount = root.ancestors().take_while(|it| is_cgroup(it)).last().unwrap_or(root);
+    format!("/{}", directory.strip_prefix(mount).unwrap_or(directory).display())
+}
+
+/// The network namespace of the oldest process under `directory`. In a pod that is the sandbox's,
+/// where a later one may have made a namespace of its own.
+pub fn namespace_of(directory: &Path) -> std::io::Result<fs::File> {
+    let started = |pid: u32| Some(Stat::from_file(format!("/proc/{pid}/stat")).ok()?.starttime);
+    let all = directories(directory, 2).flat_map(|it| processes(&it));
+    let (_, oldest) = all.filter_map(|pid| Some((started(pid)?, pid))).min().ok_or_else(|| {
+        std::io::Error::other("none of its processes is visible; give the agent hostPID")
+    })?;
+    fs::File::open(format!("/proc/{oldest}/ns/net"))
+}
+
+/// Those that the agent's PID namespace does not show are listed as 0, and left out.
+pub fn processes(cgroup: &Path) -> Vec<u32> {
+    let listed = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
+    listed.lines().filter_map(|line| line.parse().ok()).filter(|&pid| pid != 0).collect()
 }
 
 fn is_cgroup(path: &Path) -> bool {

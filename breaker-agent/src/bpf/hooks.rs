@@ -85,6 +85,10 @@ impl Loaded {
         }
         if !placement.per_pod {
             loader.map_max_entries("PODS", 1).map_max_entries("REACHED", REACHED_WITHOUT_PODS);
+            loader.map_max_entries("TARGETS", 1);
+        }
+        if placement.interfaces.is_empty() {
+            loader.map_max_entries("SENDERS", 1);
         }
         if !placement.notes_programs {
             loader.map_max_entries("PROGRAMS", 1);

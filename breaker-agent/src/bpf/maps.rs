@@ -12,9 +12,9 @@ use anyhow::Result;
 use aya::maps::{Array, HashMap, Map, MapData, MapError, SkStorage};
 use breaker_common::{
     Attempt, Caller, CallerRecord, Control, Counters, EVERYONE, Key, NAMESPACE, Program, Rule,
-    Vitals,
+    Sender, Turn, Vitals, mode,
 };
-use breaker_core::{PodId, Scope, Successes, Time};
+use breaker_core::{PodId, PodMode, Scope, Successes, Time};
 
 use super::{
     preflight::Way,
@@ -46,6 +46,8 @@ pub struct Maps {
     rules: Table<Key, Rule>,
     counters: Table<Key, Counters>,
     callers: Table<Caller, CallerRecord>,
+    senders: Table<Sender, CallerRecord>,
+    targets: Table<Turn, Key>,
     programs: Table<Program, u64>,
     reached: Table<Key, u64>,
     speaks_tls: Table<Key, u64>,
@@ -69,6 +71,10 @@ fn key(address: SocketAddr, scope: Scope) -> Plain<Key> {
         Scope::Namespace(cookie) => cookie | NAMESPACE,
     };
     Plain(Key::new(scope, address))
+}
+
+fn turn(address: SocketAddr, scope: Scope, index: usize) -> Plain<Turn> {
+    Plain(Turn { key: key(address, scope).0, index: index as u64 })
 }
 
 pub fn scope_of(key: &Key) -> Scope {
@@ -97,6 +103,8 @@ impl Maps {
             rules: take("RULES")?.try_into()?,
             counters: take("COUNTERS")?.try_into()?,
             callers: take("CALLERS")?.try_into()?,
+            senders: take("SENDERS")?.try_into()?,
+            targets: take("TARGETS")?.try_into()?,
             programs: take("PROGRAMS")?.try_into()?,
             reached: take("REACHED")?.try_into()?,
             speaks_tls: take("SPEAKS_TLS")?.try_into()?,
@@ -157,6 +165,7 @@ impl Maps {
             trial_ttl: nanos(wanted.trial_ttl),
             stall_timeout: wanted.stall_timeout.map_or(0, nanos),
             steer_to: wanted.steer_to.map_or(Key::NONE, |to| Key::new(EVERYONE, to)),
+            targets: wanted.targets as u64,
             generation: wanted.generation,
             flags: flag(wanted.enabled, Rule::ENFORCE)
                 | flag(wanted.exempt, Rule::EXEMPT)
@@ -175,6 +184,27 @@ impl Maps {
             self.remove_rule(address, scope);
             self.waiting.insert((address, scope), rule);
         })
+    }
+
+    /// Lists the backends that a rule sends connects to. A connect whose turn has no entry goes where
+    /// it asked to.
+    pub fn set_targets(
+        &mut self,
+        address: SocketAddr,
+        scope: Scope,
+        targets: &[SocketAddr],
+    ) -> Result<(), MapError> {
+        targets.iter().enumerate().try_for_each(|(index, &target)| {
+            self.targets.insert(turn(address, scope, index), key(target, Scope::Shared), 0)
+        })
+    }
+
+    /// Call it once the rule counts no more than `kept` targets.
+    pub fn trim_targets(&mut self, address: SocketAddr, scope: Scope, kept: usize) {
+        let mut index = kept;
+        while self.targets.remove(&turn(address, scope, index)).is_ok() {
+            index += 1;
+        }
     }
 
     /// Writes the waiting rules, as far as there is room now.
@@ -229,11 +259,17 @@ impl Maps {
         self.vitals.get(&0, 0).map_or(Vitals::default(), |found| found.0)
     }
 
-    /// The processes that were refused most recently.
+    /// The processes that were refused, steered or freed most recently.
     pub fn callers(&self) -> Vec<(Caller, CallerRecord)> {
         // Iteration starts over when its key is evicted, so under churn it needs a bound.
         let entries = self.callers.iter().take(breaker_common::MAX_CALLERS).flatten();
         entries.map(|(caller, record)| (caller.0, record.0)).collect()
+    }
+
+    /// The hosts whose SYNs XDP has reset most recently.
+    pub fn senders(&self) -> Vec<(Sender, CallerRecord)> {
+        let entries = self.senders.iter().take(breaker_common::MAX_CALLERS).flatten();
+        entries.map(|(sender, record)| (sender.0, record.0)).collect()
     }
 
     /// Who has dialled what, each with the id of its last process.
@@ -242,8 +278,14 @@ impl Maps {
         entries.map(|(program, pid)| (program.0, pid.0)).collect()
     }
 
-    pub fn set_enrolled(&mut self, pod: PodId, enrolled: bool) -> Result<(), MapError> {
-        if enrolled { self.pods.insert(pod.0, 1, 0) } else { self.pods.remove(&pod.0) }
+    /// `None` if the pod is no longer enrolled.
+    pub fn set_pod(&mut self, pod: PodId, wanted: Option<PodMode>) -> Result<(), MapError> {
+        match wanted {
+            Some(PodMode::Inherit) => self.pods.insert(pod.0, mode::INHERIT, 0),
+            Some(PodMode::Observe) => self.pods.insert(pod.0, mode::OBSERVE, 0),
+            Some(PodMode::Enforce) => self.pods.insert(pod.0, mode::ENFORCE, 0),
+            None => self.pods.remove(&pod.0),
+        }
     }
 }
 

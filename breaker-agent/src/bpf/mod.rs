@@ -9,6 +9,7 @@ pub mod dns;
 mod hooks;
 mod loopback;
 mod maps;
+pub mod neighbours;
 pub mod preflight;
 mod reports;
 mod scratch;

@@ -40,6 +40,11 @@ pub fn has_perfmon() -> bool {
     effective_capabilities().is_ok_and(|effective| has(effective, CAP_PERFMON))
 }
 
+/// Whether the agent may enter other network namespaces, and look at other programs' hooks.
+pub fn has_sys_admin() -> bool {
+    effective_capabilities().is_ok_and(|effective| has(effective, CAP_SYS_ADMIN))
+}
+
 fn judge_capabilities(effective: u64) -> Result<String> {
     let needed = [("CAP_BPF", CAP_BPF), ("CAP_NET_ADMIN", CAP_NET_ADMIN)];
     let missing: Vec<_> =

@@ -4,8 +4,8 @@ use std::{io, net::SocketAddr, time::Duration};
 
 use aya::maps::{Map, MapData, MapError, RingBuf};
 use aya_log::EbpfLogger;
-use breaker_common::{Attempt, DnsAnswer, Event};
-use breaker_core::{Connection, Ending, Handshake, PodId, Stamp, Successes, Time};
+use breaker_common::{Attempt, DnsAnswer, Event, Process};
+use breaker_core::{Connection, Ending, Handshake, Scope, Stamp, Successes, Time};
 use tracing::log::Log;
 
 use super::{dns, maps::scope_of, sys::Readable};
@@ -13,8 +13,13 @@ use super::{dns, maps::scope_of, sys::Readable};
 #[derive(Clone, Debug)]
 pub enum Report {
     Model(breaker_core::Event),
-    /// A process of this pod was refused this address for the first time.
-    Refused(SocketAddr, PodId),
+    /// A process was refused this address, or else steered from it.
+    Met {
+        address: SocketAddr,
+        scope: Scope,
+        process: Process,
+        refused: bool,
+    },
 }
 
 type Logger = EbpfLogger<&'static dyn Log>;
@@ -103,7 +108,10 @@ fn decode(event: &Event) -> Report {
         Event::PENDING => {
             return Report::Model(breaker_core::Event::HandshakePending(handshake));
         }
-        Event::REFUSED => return Report::Refused(address, PodId(attempt.key.scope)),
+        Event::REFUSED | Event::STEERED => {
+            let (process, refused) = (attempt.process, event.kind == Event::REFUSED);
+            return Report::Met { address, scope: handshake.scope, process, refused };
+        }
         Event::ESTABLISHED => Ending::Established,
         Event::RESET => Ending::Reset,
         Event::ICMP_ERROR => Ending::IcmpError,

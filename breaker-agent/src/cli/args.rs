@@ -65,7 +65,13 @@ pub enum Command {
 Examples:
   sudo breaker-agent run --config breaker.toml --cgroup /sys/fs/cgroup/ci.slice
   breaker-agent run --config breaker.toml --cgroup off      The proxy alone, unprivileged")]
-    Run(AgentOptions),
+    Run {
+        #[command(flatten)]
+        options: AgentOptions,
+        /// After SIGTERM, take new requests for this long, while a load balancer drops the agent
+        #[arg(long, value_name = "DURATION", env = "BREAKER_SHUTDOWN_DELAY", default_value = "0", value_parser = seconds::<0>)]
+        shutdown_delay: Duration,
+    },
     /// Run one command under the breaker, in a cgroup made for it, and exit with its status
     #[command(after_help = "\
 Examples:
@@ -106,6 +112,9 @@ Examples:
         #[command(flatten)]
         output: Output,
     },
+    /// Say whether it is safe to enforce: what would have been stopped, and how much of it succeeded
+    #[command(after_help = "Example:\n  breaker-agent report --json | jq .verdict")]
+    Report(Output),
     /// Show recent transitions, with their reasons
     #[command(after_help = "Example:\n  breaker-agent events --follow --json | jq .reason")]
     Events {
@@ -117,6 +126,8 @@ Examples:
     },
     #[command(flatten)]
     Control(Control),
+    /// Read the config again. If it is broken, the old one runs on
+    Reload(Output),
     /// Print shell completions
     #[command(after_help = "Example:\n  source <(breaker-agent completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -167,19 +178,18 @@ impl Exec {
 
 #[derive(Debug, Subcommand)]
 pub enum Control {
-    /// Hold a circuit open or closed, against traffic and probes, until reset or the agent ends
+    /// Hold a circuit open or closed, against traffic and probes, until reset
     #[command(after_help = "\
 Examples:
   breaker-agent force closed npm                  Let everything by to all its addresses
-  breaker-agent force open 192.0.2.7:443 --for 10m")]
+  breaker-agent force open 192.0.2.7:443 --for 10m --reason 'disk swap'")]
     Force {
         #[arg(ignore_case = true)]
         state: Forced,
         /// name, name:url or ip:port
         target: String,
-        /// Return to automatic after this long
-        #[arg(long = "for", value_name = "DURATION", value_parser = |text: &str| Seconds::<1>::from_text(text).map(|seconds| seconds.0))]
-        lasts: Option<Duration>,
+        #[command(flatten)]
+        terms: HoldTerms,
         #[command(flatten)]
         output: Output,
     },
@@ -191,12 +201,47 @@ Examples:
         #[command(flatten)]
         output: Output,
     },
-    /// Stop nothing until resume or the agent ends. The lasting switch is `enabled = false`
-    Pause(Output),
+    /// Stop nothing until resume. The switch in the config is `observe_only = true`
+    #[command(after_help = "Example:\n  breaker-agent pause --for 1h --reason 'false alarm'")]
+    Pause {
+        #[command(flatten)]
+        terms: HoldTerms,
+        #[command(flatten)]
+        output: Output,
+    },
     /// Enforce again after a pause
     Resume(Output),
-    /// Read the config again. If it is broken, the old one runs on
-    Reload(Output),
+}
+
+impl Control {
+    pub fn output(&self) -> Output {
+        match *self {
+            Self::Force { output, .. }
+            | Self::Reset { output, .. }
+            | Self::Pause { output, .. }
+            | Self::Resume(output) => output,
+        }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct HoldTerms {
+    /// End it after this long
+    #[arg(long = "for", value_name = "DURATION", value_parser = seconds::<1>)]
+    pub lasts: Option<Duration>,
+    /// Why, for whoever finds it later
+    #[arg(long, value_name = "TEXT")]
+    pub reason: Option<String>,
+}
+
+impl HoldTerms {
+    pub fn millis(&self) -> Option<u64> {
+        self.lasts.map(|lasts| lasts.as_millis() as u64)
+    }
+}
+
+fn seconds<const LEAST: u64>(text: &str) -> Result<Duration, String> {
+    Seconds::<LEAST>::from_text(text).map(|seconds| seconds.0)
 }
 
 #[derive(Clone, Copy, Debug, Args)]

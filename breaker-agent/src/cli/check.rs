@@ -10,7 +10,7 @@ use super::{
     args::{Cgroup, Global, Output},
     text::{self, BOLD, PLAIN, duration, paint},
 };
-use crate::config::{Config, Mode, Word, break_on_names};
+use crate::config::{Config, Mode, Word, break_on_names, policy_json};
 
 pub fn check(global: &Global, cgroup: Cgroup, output: Output) -> Result<()> {
     let source = global.source(Mode::Check, cgroup)?;
@@ -49,7 +49,11 @@ pub fn check(global: &Global, cgroup: Cgroup, output: Output) -> Result<()> {
         };
         page += &format!("{}\n{}", paint(title, BOLD), describe(&config.defaults));
     }
-    let effect = if config.is_enabled() { "" } else { " It only observes, since enabled = false." };
+    let effect = match (config.observe_only, config.is_enabled()) {
+        (true, _) => " It only observes, since observe_only = true.",
+        (false, false) => " It only observes, since enabled = false.",
+        (false, true) => "",
+    };
     let subject = if source.path.is_some() {
         "The config is valid."
     } else {
@@ -103,27 +107,4 @@ fn as_json(config: &Config) -> Value {
         json!({"name": upstream.name, "listen": upstream.listen, "steer": upstream.steer, "endpoints": endpoints.collect::<Vec<_>>()})
     });
     json!({"defaults": policy_json(&config.defaults), "upstreams": upstreams.collect::<Vec<_>>(), "warnings": config.warnings})
-}
-
-/// With the config's own keys, and durations in seconds.
-fn policy_json(policy: &Policy) -> Value {
-    let Policy { leaky, rate, .. } = policy;
-    json!({
-        "enabled": policy.enabled,
-        "liveness": policy.liveness.word(),
-        "failure_threshold": policy.failure_threshold,
-        "success_threshold": policy.success_threshold,
-        "reset_timeout": policy.reset_timeout.as_secs_f64(),
-        "max_reset_timeout": policy.max_reset_timeout.as_secs_f64(),
-        "break_on": break_on_names(policy.break_on),
-        "connect_timeout": policy.connect_timeout.as_secs_f64(),
-        "timeout": policy.timeout.as_secs_f64(),
-        "slow_call": policy.slow_call.map(|limit| limit.as_secs_f64()),
-        "max_retry_after": policy.max_retry_after.map(|cap| cap.as_secs_f64()),
-        "refuse": policy.refuse.word(),
-        "recheck": policy.recheck,
-        "stall_timeout": policy.stall_timeout.map(|limit| limit.as_secs_f64()),
-        "leaky": {"rate": leaky.rate, "capacity": leaky.capacity, "threshold": leaky.threshold},
-        "rate": {"failure_percent": rate.failure_percent, "window": rate.window.as_secs_f64(), "min_calls": rate.min_calls},
-    })
 }

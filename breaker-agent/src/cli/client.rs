@@ -4,8 +4,14 @@ use std::{io::ErrorKind, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use http_body_util::{BodyExt, Full};
-use hyper::{Method, Request, StatusCode, body::Bytes, client::conn::http1};
+use hyper::{
+    Method, Request, StatusCode,
+    body::Bytes,
+    client::conn::http1,
+    header::{FROM, HOST},
+};
 use hyper_util::rt::TokioIo;
+use nix::unistd::{Uid, User};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{net::UnixStream, runtime::LocalRuntime, task::spawn_local, time::timeout};
 
@@ -49,11 +55,11 @@ impl Client {
     }
 
     fn call<T: DeserializeOwned>(&self, method: Method, target: &str, body: Vec<u8>) -> Result<T> {
-        let request = Request::builder()
-            .method(method)
-            .uri(target)
-            .header("host", "localhost")
-            .body(Full::from(body))?;
+        let mut request = Request::builder().method(&method).uri(target).header(HOST, "localhost");
+        if method == Method::POST {
+            request = request.header(FROM, operator());
+        }
+        let request = request.body(Full::from(body))?;
         let limit = if target.contains("wait=true") { LONG_POLL_TIMEOUT } else { TIMEOUT };
         let (status, body) = self.runtime.block_on(async { timeout(limit, self.exchange(request)).await }).with_context(|| {
             format!("the agent at {} does not answer; if it is frozen, its lease has run out and it refuses nothing", self.socket.display())
@@ -84,4 +90,11 @@ impl Client {
         let response = sender.send_request(request).await.map_err(gone)?;
         Ok((response.status(), response.into_body().collect().await.map_err(gone)?.to_bytes()))
     }
+}
+
+/// The person who gives a command: the one behind sudo, if there is one.
+fn operator() -> String {
+    let account = || Some(User::from_uid(Uid::current()).ok()??.name);
+    let name = std::env::var("SUDO_USER").ok().or_else(account);
+    name.unwrap_or_else(|| format!("user {}", Uid::current())).replace(char::is_control, "")
 }

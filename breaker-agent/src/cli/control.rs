@@ -3,27 +3,28 @@
 use anyhow::Result;
 
 use super::{
-    args::{Control, Global},
+    args::{Control, Global, Output},
     client::Client,
-    text::{self, DIM, PLAIN},
+    text,
 };
 use crate::api;
 
 pub fn control(global: &Global, command: Control) -> Result<()> {
-    let agent = Client::new(global)?;
-    let (done, output) = match command {
-        Control::Force { state, target, lasts, output } => {
-            let for_ms = lasts.map(|lasts| lasts.as_millis() as u64);
-            (agent.post("/api/force", &api::Force { target, state, for_ms })?, output)
+    let (agent, output) = (Client::new(global)?, command.output());
+    let done = match command {
+        Control::Force { state, target, terms, .. } => {
+            let for_ms = terms.millis();
+            agent.post("/api/force", &api::Force { target, state, for_ms, reason: terms.reason })
         }
-        Control::Reset { target, output } => {
-            (agent.post("/api/reset", &api::Target { target })?, output)
+        Control::Reset { target, .. } => agent.post("/api/reset", &api::Target { target }),
+        Control::Pause { terms, .. } => {
+            agent.post("/api/pause", &api::Pause { for_ms: terms.millis(), reason: terms.reason })
         }
-        Control::Pause(output) => (agent.post("/api/pause", &())?, output),
-        Control::Resume(output) => (agent.post("/api/resume", &())?, output),
-        Control::Reload(output) => (agent.post("/api/reload", &())?, output),
+        Control::Resume(_) => agent.post("/api/resume", &()),
     };
-    let notes = done.notes.iter().map(|note| text::paint(note, DIM) + "\n");
-    let plain = text::paint(&done.message, PLAIN) + "\n" + &notes.collect::<String>();
-    Ok(text::print(&if output.json { text::json_line(&done)? } else { plain })?)
+    text::print_done(&done?, output.json)
+}
+
+pub fn reload(global: &Global, output: Output) -> Result<()> {
+    text::print_done(&Client::new(global)?.post("/api/reload", &())?, output.json)
 }

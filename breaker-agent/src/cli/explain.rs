@@ -2,7 +2,7 @@
 
 use super::text::{self, BAD, BOLD, Cell, DIM, PLAIN, ago, paint};
 use crate::{
-    api::{Caller, Explained, Explanation, State},
+    api::{Explained, Explanation, Mode, Policy, State},
     english::{count, named},
 };
 
@@ -33,13 +33,36 @@ pub fn render(explanation: &Explanation) -> String {
             "Enforcement is off. With it on, {would_stop} more would have been stopped.\n"
         );
     }
-    page.extend(explanation.circuits.iter().map(|circuit| render_circuit(circuit, now)));
-    if !explanation.callers.is_empty() {
-        let rows = explanation.callers.iter().map(|caller| caller_row(caller, now)).collect();
-        page += "\nRefused processes:\n";
-        page += &text::table(["PID", "COMMAND", "ADDRESS", "TIMES", "LAST", "POD"], rows, "  ");
+    if explanation.mode == Mode::Mixed {
+        page +=
+            &format!("It is only partly enforced, or {would_stop} more would have been stopped.\n");
     }
+    page.extend(explanation.notes.iter().map(|note| text::line(note, PLAIN)));
+    page += &text::holds(&explanation.holds);
+    page.extend(explanation.circuits.iter().map(|circuit| render_circuit(circuit, now)));
+    page += &text::callers(&explanation.callers, now);
+    page.extend(explanation.policies.iter().map(render_policy));
     page
+}
+
+/// Only the keys that somebody has set, since `check` and the dashboard show them all.
+fn render_policy(Policy { targets, settings }: &Policy) -> String {
+    let set = settings.iter().filter(|it| it.origin != "default");
+    let rows: Vec<_> = set
+        .map(|it| [it.key.clone(), it.value.to_string(), it.origin.clone()].map(Cell::from))
+        .collect();
+    let others =
+        if targets.len() > 1 { format!(" and {} more", targets.len() - 1) } else { String::new() };
+    match targets.first().filter(|_| !rows.is_empty()) {
+        Some(first) => {
+            let title = text::line(
+                &format!("Policy of {first}{others}, where it is not the default:"),
+                PLAIN,
+            );
+            format!("\n{title}{}", text::table(["KEY", "VALUE", "FROM"], rows, "  "))
+        }
+        None => String::new(),
+    }
 }
 
 fn render_circuit(explained: &Explained, now: &str) -> String {
@@ -62,6 +85,20 @@ fn render_circuit(explained: &Explained, now: &str) -> String {
     if let Some(other) = explained.steered_to {
         field("steered to", other.to_string());
     }
+    if let Some(backends) = &explained.backends {
+        field("backends", text::backends(backends));
+        for it in &backends.failed {
+            field(
+                "",
+                format!(
+                    "{} is {}: {}",
+                    named(it.address, &it.names),
+                    it.circuit.state,
+                    it.circuit.reason
+                ),
+            );
+        }
+    }
     if explained.names.len() > 1 {
         field("names", explained.names.join(", "));
     }
@@ -69,7 +106,7 @@ fn render_circuit(explained: &Explained, now: &str) -> String {
     if circuit.retry_in_ms.is_some() {
         field(if circuit.forced { "ends" } else { "next trial" }, text::next_trial(circuit));
     } else if circuit.state == State::Open {
-        field("ends", "with `reset`, or with the agent".into());
+        field("ends", "with `reset`".into());
     }
     for (index, outcome) in explained.outcomes.iter().rev().enumerate() {
         field(
@@ -78,17 +115,4 @@ fn render_circuit(explained: &Explained, now: &str) -> String {
         );
     }
     lines
-}
-
-fn caller_row(caller: &Caller, now: &str) -> [Cell; 6] {
-    let pod = caller.caller.pod.clone().unwrap_or("-".into());
-    [
-        caller.pid.to_string(),
-        if caller.command.is_empty() { "?".into() } else { caller.command.clone() },
-        caller.address.to_string(),
-        caller.refused.to_string(),
-        ago(&caller.last, now),
-        pod,
-    ]
-    .map(Cell::from)
 }

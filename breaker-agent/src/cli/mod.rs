@@ -8,6 +8,8 @@ mod doctor;
 mod events;
 mod exec;
 mod explain;
+mod fleet;
+mod report;
 mod run;
 mod status;
 mod text;
@@ -24,7 +26,12 @@ use clap::CommandFactory;
 use crate::{bpf::selfcheck, config::ConfigError};
 
 pub fn main() -> ExitCode {
-    match dispatch(Cli::of(std::env::args_os())) {
+    let result = if fleet::is_called_as_plugin() {
+        fleet::main().map(|()| ExitCode::SUCCESS)
+    } else {
+        dispatch(Cli::of(std::env::args_os()))
+    };
+    match result {
         Ok(code) => code,
         Err(error)
             if error
@@ -46,7 +53,7 @@ pub fn main() -> ExitCode {
 
 fn dispatch(Cli { global, command }: Cli) -> Result<ExitCode> {
     match command {
-        Command::Run(options) => run::run(&global, &options)?,
+        Command::Run { options, shutdown_delay } => run::run(&global, &options, shutdown_delay)?,
         Command::Exec(flags) => return exec::exec(&global, &flags),
         Command::Check { cgroup, output } => check::check(&global, cgroup, output)?,
         Command::Doctor { cgroup, output } => return doctor::doctor(&global, cgroup, output),
@@ -55,6 +62,8 @@ fn dispatch(Cli { global, command }: Cli) -> Result<ExitCode> {
         }
         Command::Events { follow, output } => events::events(&global, follow, output)?,
         Command::Control(command) => control::control(&global, command)?,
+        Command::Reload(output) => control::reload(&global, output)?,
+        Command::Report(output) => report::report(&global, output)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "breaker-agent", &mut script);

@@ -19,7 +19,7 @@ use crate::{
 
 const SHORTEST_PING: Duration = Duration::from_millis(10);
 
-pub fn run(global: &Global, options: &AgentOptions) -> Result<()> {
+pub fn run(global: &Global, options: &AgentOptions, shutdown_delay: Duration) -> Result<()> {
     let source = options.source(global, Mode::Run)?;
     let config = source.load()?;
     let choice = config.kernel.cgroup.as_ref().ok_or_else(|| {
@@ -32,10 +32,12 @@ pub fn run(global: &Global, options: &AgentOptions) -> Result<()> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let guarded = cgroup.as_ref().map_or("off".into(), |path| path.display().to_string());
-        let enforcing = config.is_enabled();
+        let (enforcing, observe_only) = (config.is_enabled(), config.observe_only);
         let mut agent = Agent::start(source, config, cgroup, options.workers).await?;
         tracing::info!(version = env!("CARGO_PKG_VERSION"), cgroup = guarded, enforcing, "ready");
-        if !enforcing {
+        if observe_only {
+            tracing::info!("observing only, since `observe_only` is on");
+        } else if !enforcing {
             tracing::info!(
                 "observing only; set `enabled = true` under [circuit_breaker] to stop traffic"
             );
@@ -64,7 +66,7 @@ pub fn run(global: &Global, options: &AgentOptions) -> Result<()> {
         }
         // A second signal does not wait.
         tokio::select! {
-            () = agent.drain() => {}
+            () = agent.drain(shutdown_delay) => {}
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }

@@ -15,8 +15,8 @@ use super::{
     text::{self, BAD, BOLD, Cell, DOUBTFUL, GOOD, PLAIN, paint},
 };
 use crate::{
-    api::{Address, Circuit, State, Status, Target, Upstream},
-    english::named,
+    api::{Address, Circuit, Mode, State, Status, Target, Upstream},
+    english::{self, named},
 };
 
 const REFRESH: Duration = Duration::from_secs(1);
@@ -49,16 +49,22 @@ pub fn status(global: &Global, target: Option<&str>, watch: bool, output: Output
 }
 
 fn render(status: &Status) -> String {
-    let enforcement = match (status.enforcing, status.paused) {
-        (true, _) => paint("on", GOOD),
-        (false, true) => paint("off (paused; `resume` ends that)", DOUBTFUL),
-        (false, false) => paint("off (enabled = false: observing only)", DOUBTFUL),
+    let enforcement = match status.mode {
+        _ if status.paused => paint("off (paused; `resume` ends that)", DOUBTFUL),
+        Mode::Mixed => paint("partly on (some upstreams or pods are only observed)", DOUBTFUL),
+        _ if status.enforcing => paint("on", GOOD),
+        _ if status.observe_only => paint("off (observe_only = true)", DOUBTFUL),
+        _ => paint("off (enabled = false: observing only)", DOUBTFUL),
     };
     let scope = [
         Some(
             status.cgroup.as_ref().map_or("no cgroup".into(), |cgroup| format!("cgroup {cgroup}")),
         ),
         status.pods.as_ref().map(|pods| format!("{} pods", pods.len())),
+        status
+            .services
+            .as_ref()
+            .map(|it| format!("{} opted in", english::count(it.opted_in as u64, "Service"))),
         (!status.xdp.is_empty()).then(|| format!("XDP on {}", status.xdp.join(", "))),
     ];
     let scope = scope.into_iter().flatten().collect::<Vec<_>>().join(", ");
@@ -70,24 +76,44 @@ fn render(status: &Status) -> String {
         ) + "\n");
     }
     page.extend(status.problems.iter().map(|it| paint(&format!("Problem: {it}"), BAD) + "\n"));
-    let count = |stopped: u64, would: u64| {
-        Cell::from(if status.enforcing { stopped } else { would }.to_string())
+    page += &text::holds(&status.holds);
+    for it in status.services.iter().flat_map(|it| &it.left_alone) {
+        page += &text::line(
+            &format!("The backends of {} are left alone, since {}.", it.name, it.why),
+            PLAIN,
+        );
+    }
+    let is_mixed = status.mode == Mode::Mixed;
+    let count = |stopped: u64, would: u64| match status.enforcing {
+        _ if is_mixed => Cell::from(format!("{stopped} ({would})")),
+        true => stopped.to_string().into(),
+        false => would.to_string().into(),
     };
+    let mode = |mode: Mode| Cell::from(if is_mixed { mode.to_string() } else { String::new() });
     let mut rows: Vec<_> =
-        status.upstreams.iter().flat_map(|upstream| upstream_rows(upstream, &count)).collect();
+        status.upstreams.iter().flat_map(|it| upstream_rows(it, mode(it.mode), &count)).collect();
     if !status.discovered.is_empty() {
-        rows.push([Cell("discovered".into(), BOLD), "".into(), "".into(), "".into(), "".into()]);
-        rows.extend(status.discovered.iter().map(|address| address_row(address, "  ", &count)));
+        let mode = mode(status.unlisted.as_ref().map(|it| it.mode).unwrap_or_default());
+        rows.push([Cell("discovered".into(), BOLD), mode, "".into(), "".into(), "".into()]);
+        rows.extend(status.discovered.iter().flat_map(|it| address_rows(it, "  ", &count)));
     }
     if rows.is_empty() {
         return page
             + "No circuits yet: no upstream is listed, and no address has been discovered.\n";
     }
-    let counted = if status.enforcing { "STOPPED" } else { "WOULD STOP" };
+    let counted = match status.enforcing {
+        _ if is_mixed => "STOPPED (WOULD STOP)",
+        true => "STOPPED",
+        false => "WOULD STOP",
+    };
     page + "\n" + &text::table(["CIRCUIT", "STATE", "NEXT TRIAL", counted, "REASON"], rows, "")
 }
 
-fn upstream_rows(upstream: &Upstream, count: &impl Fn(u64, u64) -> Cell) -> Vec<[Cell; 5]> {
+fn upstream_rows(
+    upstream: &Upstream,
+    mode: Cell,
+    count: &impl Fn(u64, u64) -> Cell,
+) -> Vec<[Cell; 5]> {
     let (title, rejected) = match upstream.listen {
         Some(listen) => (
             format!("{} (proxy {listen})", upstream.name),
@@ -95,7 +121,7 @@ fn upstream_rows(upstream: &Upstream, count: &impl Fn(u64, u64) -> Cell) -> Vec<
         ),
         None => (upstream.name.clone(), "".into()),
     };
-    let mut rows = vec![[Cell(title, BOLD), "".into(), "".into(), rejected, "".into()]];
+    let mut rows = vec![[Cell(title, BOLD), mode, "".into(), rejected, "".into()]];
     for endpoint in &upstream.endpoints {
         let pool = match (endpoint.pool.as_str(), endpoint.active) {
             ("fallback", true) => " (fallback, in use)",
@@ -115,7 +141,7 @@ fn upstream_rows(upstream: &Upstream, count: &impl Fn(u64, u64) -> Cell) -> Vec<
             "".into(),
             reason.into(),
         ]);
-        rows.extend(endpoint.addresses.iter().map(|address| address_row(address, "    ", count)));
+        rows.extend(endpoint.addresses.iter().flat_map(|it| address_rows(it, "    ", count)));
     }
     rows
 }
@@ -123,6 +149,25 @@ fn upstream_rows(upstream: &Upstream, count: &impl Fn(u64, u64) -> Cell) -> Vec<
 /// Why a circuit closed is history, and would distract from those that are open.
 fn reason(circuit: &Circuit) -> &str {
     if circuit.state == State::Closed && !circuit.forced { "" } else { &circuit.reason }
+}
+
+/// The address and, for a Service, the backends that have failed.
+fn address_rows(
+    address: &Address,
+    indent: &str,
+    count: &impl Fn(u64, u64) -> Cell,
+) -> Vec<[Cell; 5]> {
+    let failed = address.backends.iter().flat_map(|it| &it.failed).map(|it| {
+        let name = format!("{indent}  backend {}", named(it.address, &it.names));
+        [
+            name.into(),
+            text::state_cell(&it.circuit),
+            "".into(),
+            "".into(),
+            it.circuit.reason.clone().into(),
+        ]
+    });
+    std::iter::once(address_row(address, indent, count)).chain(failed).collect()
 }
 
 fn address_row(address: &Address, indent: &str, count: &impl Fn(u64, u64) -> Cell) -> [Cell; 5] {
@@ -136,6 +181,7 @@ fn address_row(address: &Address, indent: &str, count: &impl Fn(u64, u64) -> Cel
     let notes = [
         (!why.is_empty()).then(|| why.to_owned()),
         address.steered_to.map(|other| format!("steering to {other}")),
+        address.backends.as_ref().map(text::backends),
         (address.steered > 0).then(|| format!("{} steered", address.steered)),
         (address.freed > 0).then(|| format!("{} freed", address.freed)),
     ];

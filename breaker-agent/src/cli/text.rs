@@ -8,7 +8,11 @@ use std::{
 use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 
-use crate::api::{Circuit, State};
+use crate::{
+    api::{Backends, Caller, Circuit, Done, Hold, HoldInForce, Layer, State},
+    english::{count, named},
+    holds::describe,
+};
 
 pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();
@@ -24,6 +28,16 @@ pub fn print(text: &str) -> io::Result<()> {
 
 pub fn json_line(value: &impl Serialize) -> anyhow::Result<String> {
     Ok(serde_json::to_string(value)? + "\n")
+}
+
+pub fn print_done(done: &Done, json: bool) -> anyhow::Result<()> {
+    let notes = done.notes.iter().map(|note| line(note, DIM));
+    let plain = line(&done.message, PLAIN) + &notes.collect::<String>();
+    Ok(print(&if json { json_line(done)? } else { plain })?)
+}
+
+pub fn line(text: &str, style: Style) -> String {
+    paint(text, style) + "\n"
 }
 
 /// Process names and upstreams' errors are other people's text, and must not steer the terminal.
@@ -96,4 +110,67 @@ pub fn ago(then: &str, now: &str) -> String {
         .and_then(|(now, then)| now.duration_since(then).ok())
         .unwrap_or_default();
     format!("{} ago", duration(Duration::from_secs(elapsed.as_secs())))
+}
+
+/// A line for each, with when it ends.
+pub fn holds(holds: &[HoldInForce]) -> String {
+    let sentence = |HoldInForce { hold, fleet, ends_in_ms }: &HoldInForce| {
+        let Hold { since, until, .. } = hold;
+        let ends = until.zip(*ends_in_ms).map_or(String::new(), |(until, millis)| {
+            format!(
+                ", ends in {} at {until:.0}",
+                duration(Duration::from_secs(millis.div_ceil(1000)))
+            )
+        });
+        let scope = if *fleet { "Hold on the fleet" } else { "Hold" };
+        line(&format!("{scope}: {}; since {since:.0}{ends}", describe(hold)), DOUBTFUL)
+    };
+    holds.iter().map(sentence).collect()
+}
+
+/// Such as `1 of 3 backends failed; steering to 2`.
+pub fn backends(Backends { total, steered_to, failed }: &Backends) -> String {
+    let steering =
+        if *steered_to > 0 { format!("; steering to {steered_to}") } else { String::new() };
+    format!("{} of {} failed{steering}", failed.len(), count(*total as u64, "backend"))
+}
+
+/// Who was refused, steered or freed. It is empty if nobody was.
+pub fn callers(callers: &[Caller], now: &str) -> String {
+    if callers.is_empty() {
+        return String::new();
+    }
+    let or_dash = |text: Option<String>| text.unwrap_or("-".into());
+    let row = |it: &Caller| {
+        let command = match (it.layer, it.source) {
+            (Layer::Xdp, Some(source)) => format!("{source} (XDP)"),
+            (_, Some(source)) => format!("{source} (proxy)"),
+            _ if it.command.is_empty() => "?".into(),
+            _ => it.command.clone(),
+        };
+        [
+            or_dash((it.pid != 0).then(|| it.pid.to_string())),
+            command,
+            or_dash(it.user.clone()),
+            or_dash(it.address.map(|at| named(at, &it.names))),
+            it.refused.to_string(),
+            it.steered.to_string(),
+            it.freed.to_string(),
+            ago(&it.last, now),
+            or_dash(it.caller.pod.clone().or(it.unit.clone()).or(it.cgroup.clone())),
+        ]
+        .map(Cell::from)
+    };
+    let heading = [
+        "PID",
+        "COMMAND",
+        "USER",
+        "ADDRESS",
+        "REFUSED",
+        "STEERED",
+        "FREED",
+        "LAST",
+        "POD, UNIT OR CGROUP",
+    ];
+    "\nCallers:\n".to_owned() + &table(heading, callers.iter().map(row).collect(), "  ")
 }

@@ -34,9 +34,9 @@ impl Environment {
     /// The first of `names` that is set, with its value.
     pub(super) fn setting<T: FromText>(
         &self,
-        names: [&'static str; 2],
+        names: &[&'static str],
     ) -> Result<Option<(&'static str, T)>, Problem> {
-        let Some((name, text)) = names.into_iter().find_map(|name| Some((name, self.get(name)?)))
+        let Some((name, text)) = names.iter().find_map(|&name| Some((name, self.get(name)?)))
         else {
             return Ok(None);
         };

@@ -1,11 +1,11 @@
 //! Settings that are valid, but cannot have their effect.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, sync::Arc};
 
 use breaker_core::Liveness;
 
 use super::{
-    CgroupChoice, Config, Host, Location, Scheme, Trust, Upstream, break_on_names,
+    CgroupChoice, Config, Environment, Host, Location, Scheme, Trust, Upstream, break_on_names,
     document::Problem, raw,
 };
 
@@ -146,6 +146,19 @@ pub fn credentials(upstream: &Upstream) -> Option<String> {
             "clients' Authorization and cookies also go to the fallback {}; set credentials_to_fallback to false, or to true if that is meant",
             other.location.label
         )
+    })
+}
+
+/// Whoever sets `BREAKER_ENABLED=false` may think that nothing is stopped any more.
+pub fn switch(config: &Config, environment: &Environment) -> Option<Problem> {
+    let (variable, enabled) =
+        environment.setting::<bool>(&["BREAKER_ENABLED", "NORA_CB_ENABLED"]).ok()??;
+    let enforces = |it: &&Arc<Upstream>| it.endpoints.iter().any(|it| it.policy.enabled);
+    let upstream = config.upstreams.iter().find(enforces).map(Arc::as_ref);
+    upstream.filter(|_| !enabled && !config.observe_only).map(|Upstream { name, .. }| {
+        Problem::anywhere(format!(
+            "{variable} is false, but an override still enforces for {name}; to stop nothing at all, set BREAKER_OBSERVE_ONLY=true"
+        ))
     })
 }
 

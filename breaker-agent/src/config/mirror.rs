@@ -90,7 +90,8 @@ impl Mirror {
                 return Err(format!("{} is listed twice; keep one", location.label));
             }
             let fallback = !endpoints.is_empty();
-            endpoints.push(Endpoint { location, via: None, fallback, policy: policy.clone() });
+            let (policy, origins) = (policy.clone(), global.origins);
+            endpoints.push(Endpoint { location, via: None, fallback, policy, origins });
         }
         let first = endpoints.first().ok_or(format!("there is no URL; {FORM}"))?;
         // A Python index has relative links that lead out of its own path.

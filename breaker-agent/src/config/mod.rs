@@ -1,11 +1,13 @@
 //! The configuration: parsed raw, then resolved into types that cannot be wrong.
 
+mod annotation;
 mod document;
 mod environment;
 mod forward_proxy;
 mod lint;
 mod location;
 mod mirror;
+mod origins;
 mod policy;
 mod raw;
 mod resolve;
@@ -14,6 +16,7 @@ mod tests;
 mod trust;
 mod upstreams;
 mod values;
+mod webhook;
 
 use std::{
     fs::File,
@@ -29,10 +32,13 @@ pub use environment::Environment;
 use hyper::{HeaderMap, Method, StatusCode};
 pub use location::{Host, Location, Scheme, redact};
 pub use mirror::{Mirror, Tool};
+pub use origins::{Origins, policy_json};
+pub use policy::Layered;
 pub use trust::{Trust, crypto};
 pub use values::{
     CgroupChoice, Exemption, FromText, Protocol, Seconds, Word, break_on_names, nearest,
 };
+pub use webhook::Webhook;
 
 pub const DEFAULT_SOCKET: &str = "/run/breaker/admin.sock";
 /// Room for the most endpoints allowed, each with a table of its own.
@@ -72,6 +78,10 @@ pub enum Mode {
 pub struct Config {
     /// The global settings, as they apply to addresses that are not listed.
     pub defaults: Policy,
+    /// The same, with where each came from, and ready for a Service's annotations.
+    pub layers: Layered,
+    /// Nothing is stopped, whatever any override, annotation or command says.
+    pub observe_only: bool,
     /// Sorted by name.
     pub upstreams: Vec<Arc<Upstream>>,
     pub kernel: Kernel,
@@ -117,6 +127,7 @@ pub struct Endpoint {
     pub via: Option<Box<Location>>,
     pub fallback: bool,
     pub policy: Arc<Policy>,
+    pub origins: Origins,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -142,7 +153,7 @@ pub struct Kernel {
     pub xdp: Vec<String>,
 }
 
-/// Which pods `cgroup = "pods"` guards.
+/// Which pods `cgroup = "pods"` guards, and what else the agent asks of the API server.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Kubernetes {
     /// Empty: all.
@@ -150,6 +161,13 @@ pub struct Kubernetes {
     pub exclude_namespaces: Vec<String>,
     pub selector: String,
     pub quorum: usize,
+    /// Services may opt in, by their annotations.
+    pub services: bool,
+    /// Namespaces and pods may choose their mode, by an annotation.
+    pub modes: bool,
+    pub events: bool,
+    /// The ConfigMap with the fleet's holds, in the agent's own namespace.
+    pub holds: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -159,6 +177,8 @@ pub struct Admin {
     /// The agent goes on without the socket if it cannot have it.
     pub socket_is_optional: bool,
     pub token: Option<Token>,
+    pub state_file: Option<PathBuf>,
+    pub webhook: Option<Webhook>,
     pub allowed_hosts: Vec<String>,
     pub nora_metrics: bool,
 }
@@ -232,13 +252,20 @@ impl Config {
     /// Whether any established connection may be cut for having stalled.
     pub fn has_stall_timeout(&self) -> bool {
         let listed = self.endpoints().map(|endpoint| &*endpoint.policy);
-        listed.chain([&self.defaults]).any(|policy| policy.stall_timeout.is_some())
+        // A Service's annotations may set one.
+        self.kubernetes.services
+            || listed.chain([&self.defaults]).any(|policy| policy.stall_timeout.is_some())
     }
 
-    /// Whether any circuit may stop anything.
+    /// Whether the agent has circuits for addresses that are not listed.
+    pub fn has_unlisted(&self) -> bool {
+        self.kernel.discover || self.kubernetes.services || self.upstreams.is_empty()
+    }
+
+    /// Whether any circuit's policy lets it stop anything.
     pub fn is_enabled(&self) -> bool {
-        let unlisted = self.kernel.discover || self.upstreams.is_empty();
-        (self.defaults.enabled && unlisted)
-            || self.endpoints().any(|endpoint| endpoint.policy.enabled)
+        let is_any = (self.defaults.enabled && self.has_unlisted())
+            || self.endpoints().any(|endpoint| endpoint.policy.enabled);
+        is_any && !self.observe_only
     }
 }

@@ -1,20 +1,23 @@
-//! Layers the circuit settings: defaults, the table, the environment, then overrides.
+//! Layers the circuit settings: defaults, the table, the environment, then overrides or a
+//! Service's annotations.
 
 use std::time::Duration;
 
 use breaker_core::{BreakOn, Policy};
 
 use super::{
-    Mode, Source,
+    Mode, Source, annotation,
     document::Problem,
+    origins::{Origin, Origins},
     raw::{self, get, list},
     values::{Count, Seconds},
 };
 
 /// A policy on its way through the layers.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Layered {
     policy: Policy,
+    pub origins: Origins,
     /// As set by the user. Unset, it follows `reset_timeout`.
     max_reset_timeout: Option<Duration>,
     /// As set by the user. Unset, it depends on whether the address is listed.
@@ -26,12 +29,12 @@ const JOB_STALL_TIMEOUT: Duration = Duration::from_secs(20);
 
 impl Layered {
     /// The global values.
-    pub fn global(
+    pub(super) fn global(
         source: &Source,
         table: &raw::Policy,
         warnings: &mut Vec<Problem>,
     ) -> Result<Self, Problem> {
-        let mut policy = Policy::default();
+        let (mut policy, mut origins) = (Policy::default(), Origins::default());
         if source.mode == Mode::Exec {
             // A job is short: it should find out soon that an outage is over, and never sleep long.
             policy.enabled = true;
@@ -39,8 +42,12 @@ impl Layered {
             policy.stall_timeout = Some(JOB_STALL_TIMEOUT);
             policy.reset_timeout = Duration::from_secs(3);
             policy.max_retry_after = Some(Duration::from_secs(1));
+            for key in ["enabled", "recheck", "stall_timeout", "reset_timeout", "max_retry_after"] {
+                origins.set(key, Origin::Job);
+            }
         }
-        let mut layered = Self { policy, max_reset_timeout: None, recheck: None }.with(table)?;
+        let defaults = Self { policy, origins, max_reset_timeout: None, recheck: None };
+        let mut layered = defaults.with(table, Origin::File)?;
 
         let environment = &source.environment;
         let mut overrule = |name: &str, span| {
@@ -51,41 +58,48 @@ impl Layered {
             }
         };
         if let Some((name, enabled)) =
-            environment.setting(["BREAKER_ENABLED", "NORA_CB_ENABLED"])?
+            environment.setting(&["BREAKER_ENABLED", "NORA_CB_ENABLED"])?
         {
             overrule(name, table.enabled.as_ref().map(toml::Spanned::span));
             layered.policy.enabled = enabled;
+            layered.origins.set("enabled", Origin::Environment);
         }
         if let Some((name, Count::<1>(count))) =
-            environment.setting(["BREAKER_THRESHOLD", "NORA_CB_THRESHOLD"])?
+            environment.setting(&["BREAKER_THRESHOLD", "NORA_CB_THRESHOLD"])?
         {
             overrule(name, table.failure_threshold.as_ref().map(toml::Spanned::span));
             layered.policy.failure_threshold = count;
+            layered.origins.set("failure_threshold", Origin::Environment);
         }
         if let Some((name, Seconds::<0>(wait))) =
-            environment.setting(["BREAKER_RESET_TIMEOUT", "NORA_CB_RESET_TIMEOUT"])?
+            environment.setting(&["BREAKER_RESET_TIMEOUT", "NORA_CB_RESET_TIMEOUT"])?
         {
             overrule(name, table.reset_timeout.as_ref().map(toml::Spanned::span));
-            layered.set_reset_timeout(wait);
+            layered.set_reset_timeout(wait, Origin::Environment);
         }
         Ok(layered)
     }
 
-    fn set_reset_timeout(&mut self, wait: Duration) {
+    fn set_reset_timeout(&mut self, wait: Duration, origin: Origin) {
         self.policy.reset_timeout = wait;
         self.policy.max_reset_timeout = wait;
+        self.origins.set("reset_timeout", origin);
+        if self.max_reset_timeout.is_none() {
+            self.origins.set("max_reset_timeout", origin);
+        }
     }
 
     /// These values, with those of `table` on top.
-    pub fn with(mut self, table: &raw::Policy) -> Result<Self, Problem> {
+    pub(super) fn with(mut self, table: &raw::Policy, origin: Origin) -> Result<Self, Problem> {
         fn set<T>(slot: &mut T, value: Option<T>) {
             if let Some(value) = value {
                 *slot = value;
             }
         }
         if let Some(wait) = get(&table.reset_timeout) {
-            self.set_reset_timeout(wait.0);
+            self.set_reset_timeout(wait.0, origin);
         }
+        self.origins.take_in(table, origin);
         self.max_reset_timeout =
             get(&table.max_reset_timeout).map(|most| most.0).or(self.max_reset_timeout);
         self.recheck = get(&table.recheck).or(self.recheck);
@@ -125,6 +139,24 @@ impl Layered {
             return Err(Problem::at(place, message));
         }
         Ok(self)
+    }
+
+    /// For a Service, which has its own keys in `annotations`. Those that are wrong are left out, and
+    /// come back with what is wrong with them.
+    pub fn annotated<'a>(
+        mut self,
+        annotations: impl Iterator<Item = (&'a str, &'a str)> + Clone,
+    ) -> (Self, Vec<(&'a str, String)>) {
+        let mut take = |key: &str, value| {
+            let table = annotation::parse(key, value)?;
+            self = self.clone().with(&table, Origin::Annotation).map_err(|it| it.message)?;
+            Ok::<_, String>(())
+        };
+        // A bucket's capacity is checked against its threshold, whichever of the two comes first.
+        annotations.clone().for_each(|(key, value)| _ = take(key, value));
+        let wrong = annotations.filter_map(|(key, value)| Some((key, take(key, value).err()?)));
+        let wrong = wrong.collect();
+        (self, wrong)
     }
 
     /// Nobody chose to list such an address, so the agent checks that it is really down.

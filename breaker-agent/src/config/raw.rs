@@ -43,6 +43,7 @@ pub struct File {
 #[serde(default, deny_unknown_fields, expecting = "a table of circuit settings")]
 pub struct Policy {
     pub enabled: Key<bool>,
+    pub observe_only: Key<bool>,
     pub liveness: Key<Liveness>,
     pub failure_threshold: Key<Count>,
     pub success_threshold: Key<Count>,
@@ -142,6 +143,10 @@ pub struct Kubernetes {
     pub exclude_namespaces: List<String>,
     pub selector: Key<String>,
     pub quorum: Key<Count>,
+    pub services: Key<bool>,
+    pub modes: Key<bool>,
+    pub events: Key<bool>,
+    pub holds: Key<OrOff<String>>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -150,6 +155,8 @@ pub struct Admin {
     pub listen: Key<OrOff<SocketAddr>>,
     pub socket: Key<OrOff<PathBuf>>,
     pub token_file: Key<PathBuf>,
+    pub state_file: Key<OrOff<PathBuf>>,
+    pub webhook: Option<Spanned<String>>,
     pub allowed_hosts: List<String>,
     pub nora_metrics: Key<bool>,
 }

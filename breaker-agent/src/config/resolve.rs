@@ -16,7 +16,7 @@ use super::{
     lint,
     policy::Layered,
     raw::{self, get, list},
-    upstreams,
+    upstreams, webhook,
 };
 
 const DEFAULT_ADMIN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);
@@ -40,8 +40,13 @@ fn build(
 ) -> Result<Config, Problem> {
     let global = Layered::global(source, &file.circuit_breaker, warnings)?;
     let upstreams = upstreams::resolve(source, file, &global, warnings)?;
+    let in_environment = source.environment.setting(&["BREAKER_OBSERVE_ONLY"])?;
     let config = Config {
-        defaults: global.finish_for_unlisted(),
+        defaults: global.clone().finish_for_unlisted(),
+        layers: global,
+        // Whoever has switched it on in one place is not overruled from the other.
+        observe_only: in_environment.is_some_and(|(_, on)| on)
+            || get(&file.circuit_breaker.observe_only) == Some(true),
         kernel: kernel(source, &file.kernel, upstreams.len() == source.mirrors.len(), warnings),
         kubernetes: kubernetes(&file.kubernetes),
         admin: admin(source, &file.admin, warnings)?,
@@ -53,6 +58,7 @@ fn build(
     };
     check_ports(file, config.admin.listen)?;
     warnings.extend(lint::whole(&config, file));
+    warnings.extend(lint::switch(&config, &source.environment));
     Ok(config)
 }
 
@@ -109,6 +115,10 @@ fn kubernetes(table: &raw::Kubernetes) -> Kubernetes {
         namespaces,
         selector: get(&table.selector).unwrap_or_default(),
         quorum: get(&table.quorum).map_or(2, |count| count.0 as usize),
+        services: get(&table.services).unwrap_or(false),
+        modes: get(&table.modes).unwrap_or(false),
+        events: get(&table.events).unwrap_or(false),
+        holds: get(&table.holds).and_then(|name| name.0).map(|name| name.to_lowercase()),
     }
 }
 
@@ -138,6 +148,16 @@ fn admin(
             .or(in_file.unwrap_or(defaults.then(|| DEFAULT_SOCKET.into()))),
         socket_is_optional: !defaults && source.socket_is_inherited,
         token: token(source, table, warnings)?,
+        // A job must not take up the holds of the agent whose config it borrows.
+        state_file: get(&table.state_file)
+            .and_then(|file| file.0)
+            .filter(|_| defaults)
+            .map(|path| source.beside_file(&path)),
+        webhook: table
+            .webhook
+            .as_ref()
+            .map(|it| webhook::resolve(it, &source.environment))
+            .transpose()?,
         allowed_hosts: list(&table.allowed_hosts).unwrap_or_default(),
         nora_metrics: get(&table.nora_metrics).unwrap_or(false),
     })

@@ -18,6 +18,7 @@ use super::{
     document::Problem,
     forward_proxy::ForwardProxy,
     lint, nearest,
+    origins::Origin,
     policy::Layered,
     raw::{self, get, list},
     trust,
@@ -152,6 +153,12 @@ fn gather<'a>(
                 "overrides do not nest; put this one under [circuit_breaker.overrides]",
             ));
         }
+        if let Some(place) = &policy.observe_only {
+            return Err(Problem::at(
+                place,
+                "this is one switch for all, under [circuit_breaker]; here, use enabled",
+            ));
+        }
         let (name, url) = key
             .get_ref()
             .split_once(':')
@@ -278,10 +285,13 @@ fn with_policies(
     draft: &Draft<'_>,
     global: &Layered,
 ) -> Result<Vec<Endpoint>, Problem> {
-    let named = draft.bare.map_or(Ok(global.clone()), |(_, table)| global.clone().with(table))?;
+    let named = draft
+        .bare
+        .map_or(Ok(global.clone()), |(_, table)| global.clone().with(table, Origin::Upstream))?;
     let labels: HashSet<_> =
         locations.iter().map(|(location, _)| location.label.as_str()).collect();
     let mut own = HashMap::new();
+    let finish = |layered: Layered| (layered.origins, Arc::new(layered.finish()));
     for exact in &draft.exact {
         let label = exact.location.label.as_str();
         if !labels.contains(label) {
@@ -291,17 +301,18 @@ fn with_policies(
             );
             return Err(Problem::at(exact.key, message));
         }
-        if own.insert(label, Arc::new(named.clone().with(exact.policy)?.finish())).is_some() {
+        if own.insert(label, finish(named.clone().with(exact.policy, Origin::Endpoint)?)).is_some()
+        {
             return Err(Problem::at(
                 exact.key,
                 format!("{label} has another override already; merge the two"),
             ));
         }
     }
-    let common = Arc::new(named.finish());
+    let common = finish(named);
     let endpoint = |(location, fallback): (Location, bool)| {
-        let policy = own.get(location.label.as_str()).unwrap_or(&common).clone();
-        Endpoint { location, via: None, fallback, policy }
+        let (origins, policy) = own.get(location.label.as_str()).unwrap_or(&common).clone();
+        Endpoint { location, via: None, fallback, policy, origins }
     };
     Ok(locations.into_iter().map(endpoint).collect())
 }

@@ -1,7 +1,7 @@
 //! What has happened lately: the events with their lines in the log, and the totals behind the
 //! dashboard's chart. All of it stays bounded under a storm.
 
-use std::{collections::VecDeque, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{collections::VecDeque, time::Duration};
 
 use breaker_core::Time;
 use tokio::sync::watch;
@@ -11,7 +11,6 @@ use crate::{
     clock::{self, Moment},
     english,
     routes::{Catalog, Stops},
-    snapshot::Published,
 };
 
 const KEPT: usize = 1_000;
@@ -38,8 +37,11 @@ impl Entry {
 
 #[derive(Default)]
 pub struct Journal {
-    events: watch::Sender<VecDeque<Event>>,
-    samples: watch::Sender<VecDeque<Sample>>,
+    pub events: watch::Sender<VecDeque<Event>>,
+    pub samples: watch::Sender<VecDeque<Sample>>,
+    /// What was stopped, and would have been, for upstreams that have left the config. Without it
+    /// the running totals would fall.
+    retired: (u64, u64),
     last_id: u64,
     period_start: Time,
     /// The events in this period, logged or not.
@@ -47,13 +49,6 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn new() -> (Self, Published) {
-        let new = Self::default();
-        let published =
-            Published { journal: new.events.subscribe(), history: new.samples.subscribe() };
-        (new, published)
-    }
-
     pub fn record(&mut self, Entry { kind, target, names, caller, change, reason }: Entry) {
         let (now, (from, to)) = (clock::now(), change.unzip());
         self.last_id += 1;
@@ -70,13 +65,18 @@ impl Journal {
 
     /// Notes the running totals of all that was stopped, and would have been.
     pub fn sample(&mut self, catalog: &Catalog, now: Time) {
-        let mut sample = Sample { at: Moment::at(now).stamp(now), stopped: 0, would_stop: 0 };
         let listed = catalog.listed.iter().map(|listed| &listed.upstream.counters.stops);
-        for (_, layer) in listed.chain([&*catalog.discovered]).flat_map(Stops::layers) {
-            sample.stopped += layer.stopped.load(Relaxed);
-            sample.would_stop += layer.would_stop.load(Relaxed);
-        }
-        push(&self.samples, sample, SAMPLES);
+        let (stopped, would_stop) = listed.chain([&*catalog.discovered]).fold(self.retired, add);
+        push(
+            &self.samples,
+            Sample { at: Moment::at(now).stamp(now), stopped, would_stop },
+            SAMPLES,
+        );
+    }
+
+    pub fn on_configured(&mut self, before: &Catalog, after: &Catalog) {
+        let gone = before.listed.iter().filter(|it| after.upstream(it.upstream.id).is_none());
+        self.retired = gone.map(|it| &it.upstream.counters.stops).fold(self.retired, add);
     }
 
     pub fn end_period(&mut self, now: Time) {
@@ -90,6 +90,10 @@ impl Journal {
             (self.period_start, self.lines) = (now, 0);
         }
     }
+}
+
+fn add((stopped, would_stop): (u64, u64), stops: &Stops) -> (u64, u64) {
+    (stopped + stops.total(|it| &it.stopped), would_stop + stops.total(|it| &it.would_stop))
 }
 
 fn push<T>(queue: &watch::Sender<VecDeque<T>>, item: T, most: usize) {

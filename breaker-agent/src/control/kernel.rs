@@ -1,9 +1,14 @@
 //! The control loop's dealings with the hooks: it writes their rules, and collects their counts.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{
+    collections::{HashMap, VecDeque},
+    net::SocketAddr,
+    sync::Arc,
+};
 
 use aya::maps::MapError;
-use breaker_core::{Event, Rule, Scope, Tables, Time};
+use breaker_common::{CallerRecord, Key, MAX_CALLERS, Process};
+use breaker_core::{Event, Plan, Scope, Tables, Time};
 
 use super::{
     journal::{Entry, Journal},
@@ -11,32 +16,44 @@ use super::{
 };
 use crate::{
     api::EventKind,
-    bpf::{Maps, Settings},
+    bpf::{Maps, Settings, scope_of},
     clock,
     routes::{Catalog, Endpoint},
-    snapshot,
+    snapshot::{self, Caller, Tally},
 };
 
 pub struct Kernel {
     pub maps: Maps,
     refusals: Refusals,
+    /// Those whose connections the agent has cut itself, the least recent first.
+    freed: VecDeque<Caller>,
     map_errors: u64,
     lost_reports: u64,
 }
 
 impl Kernel {
     pub fn new(maps: Maps, now: Time) -> Self {
-        Self { maps, refusals: Refusals::new(now), map_errors: 0, lost_reports: 0 }
+        Self {
+            maps,
+            refusals: Refusals::new(now),
+            freed: VecDeque::new(),
+            map_errors: 0,
+            lost_reports: 0,
+        }
     }
 
     pub fn apply(
         &mut self,
-        rules: Vec<(SocketAddr, Scope, Option<Rule>)>,
+        Plan { targets, rules, .. }: &Plan,
         catalog: &Catalog,
         tables: &Tables,
         journal: &mut Journal,
     ) {
-        for (at, scope, rule) in rules {
+        for (at, scope, targets) in targets {
+            let written = self.maps.set_targets(*at, *scope, targets);
+            self.check(written, journal);
+        }
+        for &(at, scope, rule) in rules {
             let Some(rule) = rule else {
                 if scope == Scope::Shared {
                     self.refusals.close(at, &self.maps, catalog);
@@ -46,10 +63,13 @@ impl Kernel {
             };
             let written = self.maps.set_rule(at, scope, &rule);
             self.check(written, journal);
-            if rule.open_until.or(rule.held_until).is_some() || rule.steer_to.is_some() {
+            if rule.open_until.or(rule.held_until).is_some() || rule.steers() {
                 self.refusals.open(at, || catalog.owner(tables.endpoints_at(at)).cloned());
             }
         }
+        // Where a list has changed twice in one step, the later one counts.
+        let lengths: HashMap<_, _> = targets.iter().map(|it| ((it.0, it.1), it.2.len())).collect();
+        lengths.into_iter().for_each(|((at, scope), kept)| self.maps.trim_targets(at, scope, kept));
     }
 
     pub fn renew_lease(&mut self, settings: Settings, journal: &mut Journal) {
@@ -60,8 +80,8 @@ impl Kernel {
     /// Tells the hooks of a pod that the model is about to learn of, or to forget.
     pub fn follow_pods(&mut self, event: &Event, journal: &mut Journal) {
         let written = match event {
-            Event::PodAdded(pod) => self.maps.set_enrolled(pod.id, true),
-            Event::PodRemoved(pod) => self.maps.set_enrolled(*pod, false),
+            Event::PodAdded(pod) => self.maps.set_pod(pod.id, Some(pod.mode)),
+            Event::PodRemoved(pod) => self.maps.set_pod(*pod, None),
             _ => Ok(()),
         };
         self.check(written, journal);
@@ -78,15 +98,54 @@ impl Kernel {
         self.maps.speaks_tls(at).unwrap_or(at.port() == 443)
     }
 
-    pub fn count_freed(&mut self, at: SocketAddr, owner: impl FnOnce() -> Option<Arc<Endpoint>>) {
-        self.refusals.open(at, owner).freed_by_agent += 1;
+    pub fn count_freed(
+        &mut self,
+        (address, scope, process): (SocketAddr, Scope, Process),
+        owner: impl FnOnce() -> Option<Arc<Endpoint>>,
+    ) {
+        self.refusals.open(address, owner).freed_by_agent += 1;
+        let is_same = |it: &Caller| (it.address, it.process.cgroup) == (address, process.cgroup);
+        let known = self.freed.iter().position(is_same).and_then(|it| self.freed.remove(it));
+        let tally = Tally { freed: known.map_or(0, |it| it.tally.freed) + 1, ..Tally::default() };
+        if self.freed.len() == MAX_CALLERS {
+            self.freed.pop_front();
+        }
+        self.freed.push_back(Caller {
+            address,
+            scope,
+            process,
+            source: None,
+            tally,
+            last: clock::now(),
+        });
+    }
+
+    fn callers(&self) -> Vec<Caller> {
+        let caller =
+            |key: Key, source, CallerRecord { refused, steered, freed, last, process, .. }| {
+                let tally = Tally { refused, steered, freed, ..Tally::default() };
+                Caller {
+                    address: key.address(),
+                    scope: scope_of(&key),
+                    process,
+                    source,
+                    tally,
+                    last: Time(last),
+                }
+            };
+        let processes =
+            self.maps.callers().into_iter().map(|(it, record)| caller(it.key, None, record));
+        let senders = self.maps.senders().into_iter();
+        let senders =
+            senders.map(|(it, record)| caller(it.key, Some(it.source.address().ip()), record));
+        processes.chain(senders).chain(self.freed.iter().copied()).collect()
     }
 
     pub fn collect(&mut self, catalog: &Catalog) {
         self.refusals.collect(&self.maps, catalog);
     }
 
-    pub fn tally(&mut self, at: SocketAddr, catalog: &Catalog) -> snapshot::Tally {
+    pub fn tally(&mut self, at: SocketAddr, catalog: &Catalog) -> Tally {
         self.refusals.tally(at, &self.maps, catalog)
     }
 
@@ -103,7 +162,7 @@ impl Kernel {
             unwritten: self.maps.unwritten().collect(),
             refusals: self.refusals.by_address().collect(),
             complete_since: self.refusals.complete_since,
-            callers: self.maps.callers(),
+            callers: self.callers(),
             programs: self.maps.programs(),
         }
     }

@@ -3,40 +3,43 @@
 //! It has a thread to itself, and never waits on a client, a pipe or a disk. It alone renews the
 //! hooks' lease, so if it is ever stuck even so, the kernel stops refusing.
 
+mod announce;
+mod cgroups;
+mod holds;
 mod incidents;
 mod journal;
 mod kernel;
 mod pods;
 mod refusals;
+mod state;
+mod traffic;
 
-use std::{
-    future::pending,
-    io,
-    net::SocketAddr,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{future::pending, io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use breaker_core::{
-    Cause, EndpointId, Event as Fact, Model, Observation, Plan, PodId, Scope, State, Subject,
-    SuccessCounts, Successes, Target, Time, Transition, address_reports, watch,
+    Command, Event as Fact, Model, Observation, Plan, Scope, State, Subject, SuccessCounts, Target,
+    Time, Transition, watch,
 };
+use cgroups::CgroupNames;
+use holds::Keeper;
 use incidents::Recorder;
 use journal::{Entry, Journal};
 use kernel::Kernel;
 use pods::Pods;
+use state::{Control, Counts};
 use tokio::sync::mpsc;
+use traffic::Traffic;
 
 use crate::{
-    api::{Done, EventKind},
+    api::EventKind,
     bpf::{self, LEASE, Maps, Report, Reports, RingBuffers, Settings},
     clock::{self, Moment},
-    english,
-    event::{Event, Events},
+    event::{Event, Events, Notice},
+    holds::Holds,
     net,
-    routes::Catalog,
-    snapshot::{Attachment, Condition, Part, Published, Snapshot},
-    sources::Rechecks,
+    routes::{Catalog, select},
+    snapshot::{Attachment, Condition, Published, Series, Snapshot},
+    sources::{BackendDials, Rechecks},
     task,
 };
 
@@ -46,50 +49,55 @@ const TICKS_PER_SAMPLE: u64 = 5;
 /// The kernel's reports that are taken at a time, so that a flood starves nothing else.
 const BATCH: usize = 64;
 
-/// The loop runs until the process ends.
+/// The loop runs until the process ends. `holds` are in force before the hooks get their first lease.
 pub fn start(
     catalog: Arc<Catalog>,
     attachment: Attachment,
     bpf: Option<(Maps, RingBuffers)>,
+    holds: Holds,
+    notices: mpsc::Sender<Notice>,
 ) -> io::Result<(Events, Published)> {
     let (events, inbox) = Events::channel();
-    let (journal, published) = Journal::new();
+    let (journal, traffic) = (Journal::default(), Traffic::default());
+    let published = Published {
+        journal: journal.events.subscribe(),
+        history: journal.samples.subscribe(),
+        traffic: traffic.points.subscribe(),
+    };
     let sender = events.clone();
     task::spawn_thread("control", move || {
         let (maps, buffers) = bpf.unzip();
         let reports = buffers.map(Reports::new).transpose()?;
-        let started = clock::now();
+        let (started, root) = (clock::now(), attachment.cgroup.as_ref().map(PathBuf::from));
         let mut control = Control {
             model: Model::new(fastrand::u64(..)),
-            rechecks: Rechecks::new(catalog.dialer.clone(), sender),
+            rechecks: Rechecks::new(catalog.dialer.clone(), sender.clone()),
+            backend_dials: BackendDials::new(
+                root.clone().unwrap_or_default(),
+                catalog.dialer.clone(),
+                sender.clone(),
+            ),
+            cgroups: CgroupNames::new(root.filter(|_| !attachment.per_pod), sender),
             recorder: Recorder { is_on: catalog.config.is_for_job, ..Recorder::default() },
             catalog,
+            directory: Arc::default(),
             kernel: maps.map(|maps| Kernel::new(maps, started)),
+            holds: Keeper::default(),
             journal,
+            traffic,
+            notices,
             pods: Pods::default(),
             condition: Condition { started, attachment, ..Condition::default() },
             next_tick: started,
             ticks: 0,
         };
+        let restored = control.holds.replace(holds.holds, false, started);
+        control.announce_control(restored.iter().map(|it| format!("from before the start: {it}")));
         control.configure();
         bpf::sys::release_free_memory();
         Ok(control.run(inbox, reports))
     })?;
     Ok((events, published))
-}
-
-struct Control {
-    model: Model,
-    catalog: Arc<Catalog>,
-    /// `None` if the proxy runs alone.
-    kernel: Option<Kernel>,
-    rechecks: Rechecks,
-    journal: Journal,
-    recorder: Recorder,
-    pods: Pods,
-    condition: Condition,
-    next_tick: Time,
-    ticks: u64,
 }
 
 impl Control {
@@ -140,7 +148,10 @@ impl Control {
             // The agent was frozen, and an outage from back then may be long over.
             _ if clock::now().since(at) > LEASE => self.step(Fact::HandshakesLost),
             Report::Model(fact) => self.step(fact),
-            Report::Refused(address, pod) => self.on_pod_refused(address, pod),
+            Report::Met { address, scope: Scope::Pod(pod), refused, .. } => {
+                self.announce_to_pod(address, pod, refused)
+            }
+            Report::Met { process, .. } => self.cgroups.want(process.cgroup),
         }
         true
     }
@@ -150,10 +161,14 @@ impl Control {
             Event::Model(fact, _unapplied) => self.step(fact),
             Event::Command(facts, message) => {
                 facts.into_iter().for_each(|fact| self.step(fact));
-                self.renew_lease();
-                self.journal.record(Entry::new(EventKind::Control, message));
+                self.apply_holds();
+                self.announce_control([message]);
             }
+            Event::Holds { fleet: true, .. } if !self.follows_fleet() => {}
+            Event::Holds { holds, fleet } => self.on_holds(holds, fleet),
             Event::Configured(catalog) => {
+                self.kernel.iter_mut().for_each(|kernel| kernel.collect(&self.catalog));
+                self.journal.on_configured(&self.catalog, &catalog);
                 self.catalog = catalog;
                 self.configure();
                 bpf::sys::release_free_memory();
@@ -161,13 +176,30 @@ impl Control {
             Event::Reloaded(result) => self.on_reloaded(result),
             Event::Resolved(host) => self.on_resolved(host),
             Event::Rechecked { address, ending, took } => {
-                let successes = self.counts().of_handshakes(address, Scope::Shared);
+                let successes = Counts(&self.catalog, self.kernel.as_ref())
+                    .of_handshakes(address, Scope::Shared);
                 self.step(Fact::Rechecked { address, ending, took, successes });
             }
-            Event::Freed(address) => {
+            Event::Freed { address, scope, process } => {
                 let owner =
                     || self.catalog.owner(self.model.tables().endpoints_at(address)).cloned();
-                self.kernel.iter_mut().for_each(|kernel| kernel.count_freed(address, owner));
+                self.kernel
+                    .iter_mut()
+                    .for_each(|it| it.count_freed((address, scope, process), owner));
+                self.cgroups.want(process.cgroup);
+            }
+            Event::CgroupsFound(found) => self.cgroups.on_found(found),
+            Event::Services(changes) => {
+                let ports = Arc::make_mut(&mut self.directory).update(changes);
+                self.step(Fact::Services(ports));
+                self.apply_holds();
+                self.renew_lease();
+            }
+            Event::Dialled { service, pod, round } => {
+                let counters =
+                    self.kernel.as_ref().map(|it| it.maps.counters(service, Scope::Pod(pod)));
+                let steered = counters.unwrap_or_default().steered;
+                self.step(Fact::Dialled { service, pod, round, steered });
             }
             Event::Pods(wanted) => {
                 for fact in self.pods.replace(wanted) {
@@ -208,6 +240,7 @@ impl Control {
         if now >= self.next_tick {
             self.tick(now);
         }
+        self.expire_holds(now);
         // A handshake may be taken for waiting only once its ending cannot still be in the buffer.
         if !backlog && self.model.deadline().is_some_and(|deadline| deadline <= now) {
             if self.kernel.as_mut().is_some_and(Kernel::has_lost_reports) {
@@ -218,7 +251,16 @@ impl Control {
             self.apply(plan);
         }
         let next_dial = self.rechecks.dial_due(now);
-        next_dial.into_iter().chain(self.model.deadline()).fold(self.next_tick, Time::min)
+        let deadlines = [next_dial, self.model.deadline(), self.holds.deadline()];
+        deadlines.into_iter().flatten().fold(self.next_tick, Time::min)
+    }
+
+    fn expire_holds(&mut self, now: Time) {
+        let ended = self.holds.expire(now);
+        if !ended.is_empty() {
+            self.apply_holds();
+            self.announce_control(ended);
+        }
     }
 
     fn tick(&mut self, now: Time) {
@@ -234,12 +276,11 @@ impl Control {
                 kernel.collect(&self.catalog);
             }
             self.journal.sample(&self.catalog, now);
+            let maps = self.kernel.as_ref().map(|kernel| &kernel.maps);
+            self.traffic.sample(&self.catalog, self.model.tables(), maps, now);
+            self.apply_holds();
             self.check_routes(self.model.tables().unroutable().collect());
         }
-    }
-
-    fn counts(&self) -> Counts<'_> {
-        Counts(&self.catalog, self.kernel.as_ref())
     }
 
     fn step(&mut self, fact: Fact) {
@@ -270,7 +311,7 @@ impl Control {
                     _ => {}
                 }
             }
-            kernel.apply(plan.rules, catalog, tables, &mut self.journal);
+            kernel.apply(&plan, catalog, tables, &mut self.journal);
         }
         for (id, published) in plan.endpoints {
             if let Some(endpoint) = catalog.endpoint(id) {
@@ -279,7 +320,11 @@ impl Control {
         }
         plan.rotations.into_iter().for_each(|(id, rotation)| catalog.publish(id, rotation));
         plan.rechecks.into_iter().for_each(|(at, recheck)| self.rechecks.set(at, recheck));
+        plan.dials
+            .into_iter()
+            .for_each(|(service, pod, all)| self.backend_dials.start(service, pod, all));
         for (at, fault) in plan.failed_handshakes {
+            self.traffic.on_trouble(Series::Address(at), 1, clock::now());
             let owner = catalog.owner(tables.endpoints_at(at));
             catalog.stops_of(owner).failed_handshakes.count_fault(&fault);
             self.recorder.on_failure(Target::Address(at), &fault, tables, clock::now());
@@ -295,6 +340,7 @@ impl Control {
         }
         plan.transitions.into_iter().for_each(|transition| self.announce(transition));
         plan.steering.into_iter().for_each(|(at, scope, to)| self.announce_steering(at, scope, to));
+        plan.targets.into_iter().for_each(|(at, scope, _)| self.announce_targets(at, scope));
         self.check_routes(siblings);
     }
 
@@ -302,85 +348,15 @@ impl Control {
         addresses.into_iter().for_each(|at| self.step(Fact::Routable(at, net::has_route(at))));
     }
 
-    fn announce(&mut self, Transition { subject, from, to }: Transition) {
-        let target = match subject {
-            Subject::Address(address, _) => Target::Address(address),
-            Subject::Endpoint(id) => Target::Endpoint(id),
-        };
-        self.recorder.on_transition(
-            target,
-            (to.state, &to.cause),
-            self.model.tables(),
-            clock::now(),
-        );
-        let about = match subject {
-            Subject::Address(address, scope) => self.entry_about(address, scope),
-            Subject::Endpoint(id) => {
-                let Some(endpoint) = self.catalog.endpoint(id) else { return };
-                endpoint.state.transitions[to.state as usize].fetch_add(1, Relaxed);
-                Entry {
-                    target: Some(endpoint.target.clone()),
-                    ..Entry::new(EventKind::Transition, String::new())
-                }
-            }
-        };
-        let reason = match (to.state, english::cause(&to.cause)) {
-            (State::HalfOpen, cause) => format!("the wait is over ({cause})"),
-            (_, cause) => cause,
-        };
-        self.journal.record(Entry {
-            change: Some((from.into(), to.state.into())),
-            reason,
-            ..about
-        });
-    }
-
-    fn announce_steering(&mut self, at: SocketAddr, scope: Scope, to: Option<SocketAddr>) {
-        let watch = watch(self.model.tables(), at, scope, clock::now());
-        if self.kernel.is_some() && watch.is_some_and(|it| it.enforced) {
-            let reason = to.map_or("its clients are no longer steered".into(), |to| {
-                format!("steering its clients to {to}")
-            });
-            self.journal.record(Entry {
-                kind: EventKind::Steering,
-                reason,
-                ..self.entry_about(at, scope)
-            });
-        }
-    }
-
-    /// A transition of an address, with no reason yet.
-    fn entry_about(&self, address: SocketAddr, scope: Scope) -> Entry {
-        Entry {
-            target: Some(address.to_string()),
-            names: self.model.tables().names_of(address.ip()).map(String::from).collect(),
-            caller: self.pods.names().who(scope),
-            ..Entry::new(EventKind::Transition, String::new())
-        }
-    }
-
-    fn on_pod_refused(&mut self, address: SocketAddr, pod: PodId) {
-        let (scope, now) = (Scope::Pod(pod), clock::now());
-        if !self.pods.is_worth_reporting(pod, address, now) {
-            return;
-        }
-        // The pod's own circuit comes after the node's, and decides if it has tripped.
-        let deciding = address_reports(self.model.tables(), address, now)
-            .filter(|it| it.scope == Scope::Shared || it.scope == scope)
-            .filter(|it| it.rule.open_until.or(it.rule.held_until).is_some())
-            .last();
-        let why = match deciding.map(|it| it.report.cause) {
-            None | Some(Cause::Initial) => "its circuit was open".into(),
-            Some(cause) => english::cause(&cause),
-        };
-        let (kind, reason) = (EventKind::Refusal, format!("refused a connection: {why}"));
-        self.journal.record(Entry { kind, reason, ..self.entry_about(address, scope) });
-    }
-
     fn configure(&mut self) {
         let Attachment { per_pod, interfaces, .. } = &self.condition.attachment;
         let layout = self.catalog.layout(*per_pod, !interfaces.is_empty());
         self.move_addresses(Fact::Configured(Box::new(layout)));
+        if !self.follows_fleet() {
+            let ended = self.holds.leave_fleet(clock::now());
+            self.announce_control(ended);
+        }
+        self.apply_holds();
         self.renew_lease();
     }
 
@@ -402,43 +378,52 @@ impl Control {
         }
     }
 
-    fn on_reloaded(&mut self, result: Result<Done, String>) {
-        self.condition.config_error = result.as_ref().err().cloned();
-        let warnings = match result {
-            Ok(Done { message, notes }) => {
-                self.condition.reloads_applied += 1;
-                self.journal.record(Entry::new(EventKind::Control, message));
-                notes
-            }
-            Err(error) => {
-                self.condition.reloads_failed += 1;
-                vec![format!("reload failed, and the old config runs on: {error}")]
-            }
-        };
-        for warning in warnings {
-            self.journal.record(Entry::new(EventKind::Warning, warning));
+    fn on_holds(&mut self, Holds { holds, resets, .. }: Holds, fleet: bool) {
+        let sentences = self.holds.replace(holds, fleet, clock::now());
+        for target in if fleet { self.holds.take_resets(resets) } else { Vec::new() } {
+            let selection = select(&self.catalog, self.model.tables(), &self.directory, &target);
+            let targets: Vec<_> = selection.iter().flat_map(|it| it.targets()).collect();
+            targets.into_iter().for_each(|it| self.step(Fact::Command(it, Command::Reset)));
+            self.announce_control([format!("for the fleet, {target} is reset")]);
         }
+        self.apply_holds();
+        self.announce_control(sentences);
     }
 
-    /// Only the beginning and the end of a trouble are recorded, however often it is reported.
-    fn on_trouble(&mut self, part: Part, trouble: Option<String>) {
-        let troubles = &mut self.condition.troubles;
-        let entry = match trouble {
-            Some(trouble) => troubles
-                .insert(part, trouble.clone())
-                .is_none()
-                .then(|| Entry::new(EventKind::Warning, trouble)),
-            None => troubles
-                .remove(&part)
-                .map(|trouble| Entry::new(EventKind::Control, format!("this is over: {trouble}"))),
-        };
-        entry.into_iter().for_each(|entry| self.journal.record(entry));
+    fn follows_fleet(&self) -> bool {
+        self.condition.attachment.per_pod && self.catalog.config.kubernetes.holds.is_some()
+    }
+
+    /// Brings the model in step with the holds. A fleet whose holds are unread may be paused.
+    fn apply_holds(&mut self) {
+        let paused = self.holds.is_paused()
+            || self.catalog.config.observe_only
+            || (self.follows_fleet() && !self.holds.has_read_fleet());
+        if paused != self.model.tables().is_paused() {
+            self.step(Fact::Paused(paused));
+            self.renew_lease();
+        }
+        let before = self.holds.plan(&self.catalog, self.model.tables(), &self.directory);
+        for (&target, &command) in &before {
+            // One whose time is up ends in the model by itself.
+            let is_over = matches!(command, Command::ForceOpen(end) | Command::ForceClosed(end) if end <= clock::now());
+            if !is_over && !self.holds.forced.contains_key(&target) {
+                self.step(Fact::Command(target, Command::Reset));
+            }
+        }
+        // Endpoints come first, since a command to one resets its addresses.
+        for (target, command) in self.holds.forced.clone() {
+            if before.get(&target) != Some(&command) || self.model.tables().forced(target).is_none()
+            {
+                self.step(Fact::Command(target, command));
+            }
+        }
     }
 
     fn renew_lease(&mut self) {
         let config = &self.catalog.config;
         let settings = Settings {
-            discover: config.kernel.discover,
+            discover: config.kernel.discover || self.directory.opted_in() > 0,
             paused: self.model.tables().is_paused(),
             notes_programs: config.is_for_job,
             slow: config.defaults.slow_after(),
@@ -453,6 +438,11 @@ impl Control {
         let now = clock::now();
         let plan = self.model.catch_up(now);
         self.apply(plan);
+        self.expire_holds(now);
+        let kernel = self.kernel.as_mut().map(|kernel| kernel.snapshot(&self.catalog));
+        // The hooks tell of no caller that was only freed.
+        let callers = kernel.iter().flat_map(|kernel| &kernel.callers);
+        callers.for_each(|it| self.cgroups.want(it.process.cgroup));
         Snapshot {
             moment: Moment::at(now),
             tables: self.model.tables().clone(),
@@ -460,20 +450,10 @@ impl Control {
             condition: self.condition.clone(),
             pods: self.pods.names().clone(),
             incidents: self.recorder.incidents.clone(),
-            kernel: self.kernel.as_mut().map(|kernel| kernel.snapshot(&self.catalog)),
+            directory: self.directory.clone(),
+            cgroups: self.cgroups.names.clone(),
+            holds: self.holds.in_force(now),
+            kernel,
         }
-    }
-}
-
-/// Where successes are counted: by the proxy for each endpoint, and by the hooks for each address.
-struct Counts<'a>(&'a Catalog, Option<&'a Kernel>);
-
-impl SuccessCounts for Counts<'_> {
-    fn of_requests(&self, id: EndpointId) -> u64 {
-        self.0.endpoint(id).map_or(0, |endpoint| endpoint.state.successes())
-    }
-
-    fn of_handshakes(&self, address: SocketAddr, scope: Scope) -> Successes {
-        self.1.map_or(Successes::default(), |kernel| kernel.maps.successes(address, scope))
     }
 }

@@ -15,7 +15,8 @@ const MAX_QUIETED: usize = 4_096;
 #[derive(Default)]
 pub struct Pods {
     names: PodNames,
-    reported: HashMap<(PodId, SocketAddr), Time>,
+    /// When each pod was last said to be refused an address, or else steered from it.
+    reported: HashMap<(PodId, SocketAddr, bool), Time>,
 }
 
 impl Pods {
@@ -30,7 +31,11 @@ impl Pods {
         let mut events = Vec::new();
         for (&id, pod) in enrolled.iter().filter(|(id, pod)| before.get(id) != Some(pod)) {
             tracing::debug!(pod = pod.name, "enrolled");
-            events.push(Event::PodAdded(Pod { id, workload: pod.workload.as_str().into() }));
+            events.push(Event::PodAdded(Pod {
+                id,
+                workload: pod.workload.as_str().into(),
+                mode: pod.mode,
+            }));
         }
         for (id, pod) in before.into_iter().filter(|(id, _)| !enrolled.contains_key(id)) {
             events.push(Event::PodRemoved(id));
@@ -42,14 +47,14 @@ impl Pods {
         events
     }
 
-    pub fn is_worth_reporting(&mut self, pod: PodId, address: SocketAddr, now: Time) -> bool {
-        if self.reported.get(&(pod, address)).is_some_and(|&at| now.since(at) < QUIET) {
+    pub fn is_worth_reporting(&mut self, what: (PodId, SocketAddr, bool), now: Time) -> bool {
+        if self.reported.get(&what).is_some_and(|&at| now.since(at) < QUIET) {
             return false;
         }
         if self.reported.len() == MAX_QUIETED {
             self.reported.clear();
         }
-        self.reported.insert((pod, address), now);
+        self.reported.insert(what, now);
         true
     }
 }

@@ -1,5 +1,6 @@
-//! Adds up what the kernel refused, steered and freed. The hooks count by address, and addresses come and go, so their
-//! counts are moved into the totals of the upstream that has the address at the time.
+//! Adds up what the kernel refused, steered and freed. The hooks count by address, and addresses
+//! come and go, so their counts are moved into the totals of the upstream that has the address at
+//! the time.
 
 use std::{
     collections::HashMap,
@@ -89,7 +90,8 @@ impl Collected {
     fn tally(&self) -> Tally {
         let Counters { would_refuse, xdp_would_reset, steered, freed, .. } = self.so_far;
         let would_refuse = would_refuse + xdp_would_reset;
-        Tally { refused: self.refused(), would_refuse, steered, freed }
+        let wrongly = self.so_far.would_refuse_wrongly;
+        Tally { refused: self.refused(), would_refuse, wrongly, steered, freed }
     }
 
     fn refused(&self) -> u64 {

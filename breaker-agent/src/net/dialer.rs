@@ -26,11 +26,19 @@ impl Dialer {
 
     /// Sees whether a SYN is answered. The last ACK is held back and a reset goes in its place, so
     /// the server's program sees no connection. It may log each one, or be waiting for just one.
-    pub async fn half_connect(&self, address: SocketAddr) -> io::Result<()> {
-        let socket = self.socket(address)?;
-        SockRef::from(&socket).set_tcp_quickack(false)?;
-        SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
-        socket.connect(address).await.map(drop)
+    ///
+    /// The socket is made at once, and so in the network namespace that the thread is in now.
+    pub fn half_connect(
+        &self,
+        address: SocketAddr,
+    ) -> impl Future<Output = io::Result<()>> + use<> {
+        let socket = self.socket(address);
+        async move {
+            let socket = socket?;
+            SockRef::from(&socket).set_tcp_quickack(false)?;
+            SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
+            socket.connect(address).await.map(drop)
+        }
     }
 
     fn socket(&self, address: SocketAddr) -> io::Result<TcpSocket> {

@@ -1,7 +1,12 @@
 //! Listening sockets, for the proxy and the admin port alike.
 
-use std::{io, net::SocketAddr, time::Duration};
+use std::{
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
 
+use nix::libc::EAFNOSUPPORT;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket};
 
@@ -23,7 +28,18 @@ pub fn tcp(address: SocketAddr, replaced: &[&TcpListener]) -> io::Result<TcpList
 }
 
 fn bind(address: SocketAddr, shared: bool) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
+    // `[::]` means every address that this machine has, of whichever family.
+    let is_everywhere = address.ip() == Ipv6Addr::UNSPECIFIED;
+    let socket = match socket {
+        Err(error) if is_everywhere && error.raw_os_error() == Some(EAFNOSUPPORT) => {
+            return bind((Ipv4Addr::UNSPECIFIED, address.port()).into(), shared);
+        }
+        socket => socket?,
+    };
+    if is_everywhere {
+        SockRef::from(&socket).set_only_v6(false)?;
+    }
     socket.set_reuseaddr(true)?;
     socket.set_reuseport(shared)?;
     // Accepted sockets inherit both.

@@ -13,7 +13,7 @@ use hyper::{
 };
 use subtle::ConstantTimeEq;
 
-use crate::config::Admin;
+use crate::{api::CLIENT_HEADER, config::Admin};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Listener {
@@ -26,7 +26,8 @@ pub type Denial = (StatusCode, String);
 
 pub fn may_read(listener: Listener, headers: &HeaderMap, config: &Admin) -> Result<(), Denial> {
     // A browser always sends a `Host`.
-    let Some(host) = headers.get(HOST).filter(|_| listener == Listener::Port) else {
+    let may_be_browser = listener == Listener::Port && !headers.contains_key(CLIENT_HEADER);
+    let Some(host) = headers.get(HOST).filter(|_| may_be_browser) else {
         return Ok(());
     };
     let known = Authority::try_from(host.as_bytes()).is_ok_and(|authority| {

@@ -1,32 +1,41 @@
 //! Answers "why was this refused?".
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
-    ffi::CStr,
+    collections::{BTreeMap, BTreeSet, HashSet},
     net::SocketAddr,
     sync::atomic::Ordering::Relaxed,
 };
 
-use breaker_core::{Circuit, Time, endpoint_report};
+use breaker_core::{Circuit, Policy, Time, endpoint_report};
 
-use super::status::circuit;
+use super::{
+    callers::callers,
+    status::{backends, circuit},
+};
 use crate::{
-    api, bpf,
+    api,
     clock::Moment,
+    config::Origins,
     english,
-    routes::Selection,
-    snapshot::{Snapshot, Tally},
+    routes::{Listed, Selection},
+    snapshot::{Calls, Published, Series, Snapshot, Tally},
 };
 
-const CALLERS_SHOWN: usize = 50;
+const EVENTS_SHOWN: usize = 200;
 
-pub fn explain(snapshot: &Snapshot, selection: &Selection<'_>) -> api::Explanation {
+pub fn explain(
+    snapshot: &Snapshot,
+    published: &Published,
+    selection: &Selection<'_>,
+) -> api::Explanation {
     let Snapshot { moment, tables, catalog, condition, kernel, .. } = snapshot;
     let addresses = selection.addresses(tables);
     let behind_address = selection.bare.iter().flat_map(|&at| tables.endpoints_at(at));
-    let endpoints = selection.endpoints.iter().map(|(_, it)| it.id).chain(behind_address);
+    let endpoints: Vec<_> =
+        selection.endpoints.iter().map(|(_, it)| it.id).chain(behind_address).collect();
     let mut circuits: Vec<_> = endpoints
-        .filter_map(|id| {
+        .iter()
+        .filter_map(|&id| {
             Some(api::Explained {
                 target: catalog.endpoint(id)?.target.clone(),
                 names: Vec::new(),
@@ -34,6 +43,7 @@ pub fn explain(snapshot: &Snapshot, selection: &Selection<'_>) -> api::Explanati
                 caller: api::Who::default(),
                 circuit: circuit(&endpoint_report(tables, id, moment.now)?, moment),
                 refusing: false,
+                backends: None,
                 outcomes: outcomes(tables.endpoint_circuit(id)?, moment),
             })
         })
@@ -48,48 +58,140 @@ pub fn explain(snapshot: &Snapshot, selection: &Selection<'_>) -> api::Explanati
             caller: snapshot.pods.who(it.scope),
             circuit: circuit(&it.report, moment),
             refusing: snapshot.is_refusing(&it),
+            backends: backends(snapshot, &it),
             outcomes: outcomes(it.circuit, moment),
         }));
     }
-    let proxies: BTreeMap<_, _> = selection
-        .endpoints
+    let upstreams: BTreeMap<_, _> =
+        selection.endpoints.iter().map(|&(it, _)| (&it.config.name, it)).collect();
+    let proxies = || upstreams.values().map(|it| &it.upstream.counters.stops.proxy);
+    let policies = policies(snapshot, selection);
+    let mode = snapshot.mode_of(policies.iter().map(|(_, policy, _)| policy.enabled));
+    let series = endpoints.iter().copied().map(Series::Endpoint);
+    let series = series.chain(upstreams.values().map(|it| Series::Upstream(it.upstream.id)));
+    let targets: HashSet<_> = circuits
         .iter()
-        .map(|(listed, endpoint)| (&listed.config.name, &endpoint.upstream.stops.proxy))
+        .map(|it| it.target.clone())
+        .chain(addresses.iter().map(SocketAddr::to_string))
         .collect();
+    let is_about = |it: &&api::HoldInForce| match &it.hold.target {
+        None => true,
+        Some(target) if it.hold.circuits.is_empty() => snapshot
+            .select(target)
+            .is_ok_and(|held| held.circuits().iter().any(|it| targets.contains(it))),
+        Some(_) => it.hold.circuits.iter().any(|it| targets.contains(it)),
+    };
+    let journal = published.journal.borrow().clone();
+    let mut events: Vec<_> = journal
+        .into_iter()
+        .filter(|it| it.target.as_ref().is_some_and(|it| targets.contains(it)))
+        .collect();
+    events.drain(..events.len().saturating_sub(EVENTS_SHOWN));
     let complete_since = kernel.as_ref().filter(|_| refused == 0).map(|it| it.complete_since);
     api::Explanation {
         target: selection.name.clone(),
-        enforcing: snapshot.is_enforcing(),
+        enforcing: matches!(mode, api::Mode::Enforcing | api::Mode::Mixed),
+        mode,
         now: moment.stamp_millis(moment.now),
         since: moment.stamp(complete_since.unwrap_or(condition.started)),
         refused,
-        rejected: proxies.values().map(|proxy| proxy.stopped.load(Relaxed)).sum(),
-        would_stop: would_stop
-            + proxies.values().map(|proxy| proxy.would_stop.load(Relaxed)).sum::<u64>(),
+        rejected: proxies().map(|proxy| proxy.stopped.load(Relaxed)).sum(),
+        would_stop: would_stop + proxies().map(|proxy| proxy.would_stop.load(Relaxed)).sum::<u64>(),
         steered: total(|it| it.steered),
         freed: total(|it| it.freed),
         circuits,
-        callers: callers(snapshot, &addresses),
+        callers: callers(snapshot, |at| addresses.contains(&at), upstreams.values().copied()),
+        holds: snapshot.holds.iter().filter(is_about).cloned().collect(),
+        policies: policies.into_iter().map(describe_policy).collect(),
+        notes: notes(snapshot, selection),
+        traffic: traffic(
+            published,
+            series.chain(addresses.iter().copied().map(Series::Address)),
+            moment,
+        ),
+        events,
     }
 }
 
-/// The latest first.
-fn callers(snapshot: &Snapshot, addresses: &BTreeSet<SocketAddr>) -> Vec<api::Caller> {
-    let all = snapshot.kernel.iter().flat_map(|kernel| &kernel.callers);
-    let mut callers: Vec<_> = all.filter(|(it, _)| addresses.contains(&it.key.address())).collect();
-    callers.sort_by_key(|(_, record)| std::cmp::Reverse(record.last));
-    let shown = callers.iter().take(CALLERS_SHOWN).map(|(caller, record)| api::Caller {
-        pid: caller.pid,
-        command: CStr::from_bytes_until_nul(&record.command)
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into_owned(),
-        caller: snapshot.pods.who(bpf::scope_of(&caller.key)),
-        address: caller.key.address(),
-        refused: record.refusals,
-        last: snapshot.moment.stamp(Time(record.last)),
+/// A policy, with the circuits that have it and where its values came from.
+type Shared<'a> = (Vec<String>, &'a Policy, Origins);
+
+fn policies<'a>(snapshot: &'a Snapshot, selection: &Selection<'_>) -> Vec<Shared<'a>> {
+    let Snapshot { tables, catalog, directory, .. } = snapshot;
+    let mut all = Vec::<Shared>::new();
+    let mut add = |target: String, policy: &'a Policy, origins: Origins| match all
+        .iter_mut()
+        .find(|it| (it.1, it.2) == (policy, origins))
+    {
+        Some(shared) => shared.0.push(target),
+        None => all.push((vec![target], policy, origins)),
+    };
+    let behind_address = selection.bare.iter().flat_map(|&at| tables.endpoints_at(at));
+    let ids: BTreeSet<_> =
+        selection.endpoints.iter().map(|(_, it)| it.id).chain(behind_address).collect();
+    let with_config = |it: &'a Listed| it.endpoints.iter().zip(&it.config.endpoints);
+    for (endpoint, config) in
+        catalog.listed.iter().flat_map(with_config).filter(|it| ids.contains(&it.0.id))
+    {
+        add(endpoint.target.clone(), &endpoint.policy, config.origins);
+    }
+    for &at in selection.bare.iter().filter(|&&at| tables.endpoints_at(at).next().is_none()) {
+        let service = directory.at(at).and_then(|(_, it)| it.opted_in.as_ref());
+        let origins = service.map_or(catalog.config.layers.origins, |it| it.origins);
+        add(at.to_string(), tables.unlisted_policy(at), origins.for_unlisted());
+    }
+    all
+}
+
+fn describe_policy((targets, policy, origins): Shared) -> api::Policy {
+    let settings = origins.explain(policy).into_iter();
+    let settings = settings.map(|(key, value, origin)| api::Setting {
+        key: key.into(),
+        value,
+        origin: origin.describe().into(),
     });
-    shown.collect()
+    api::Policy { targets, settings: settings.collect() }
+}
+
+/// For each Service that is meant, whether its backends have circuits.
+fn notes(snapshot: &Snapshot, selection: &Selection<'_>) -> Vec<String> {
+    let directory = &snapshot.directory;
+    let services: BTreeMap<_, _> = match directory.named(&selection.name.to_lowercase()) {
+        Some(service) if service.addresses.is_empty() => [(&*selection.name, service)].into(),
+        _ => selection.bare.iter().filter_map(|&at| directory.at(at)).collect(),
+    };
+    let notes = services.into_iter().map(|(name, service)| match &service.opted_in {
+        None => format!("The Service {name} has not opted in, so its backends have no circuits."),
+        Some(it) => match (&it.left_alone, it.ports.iter().map(|it| it.backends.len()).max()) {
+            (Some(why), _) => {
+                format!("The backends of the Service {name} are left alone, since {why}.")
+            }
+            (None, most) => {
+                let backends = english::count(most.unwrap_or(0) as u64, "backend");
+                format!("The Service {name} has opted in, with {backends} for this node.")
+            }
+        },
+    });
+    notes.collect()
+}
+
+fn traffic(
+    published: &Published,
+    series: impl Iterator<Item = Series>,
+    moment: &Moment,
+) -> Vec<api::Traffic> {
+    let (all, mut sums) = (published.traffic.borrow(), BTreeMap::<Time, Calls>::new());
+    for (at, calls) in series.filter_map(|it| all.get(&it)).flatten() {
+        sums.entry(*at).or_default().iter_mut().zip(calls).for_each(|(sum, count)| *sum += count);
+    }
+    let point = |(at, [succeeded, failed, stopped, would_stop]): (Time, Calls)| api::Traffic {
+        at: moment.stamp_millis(at),
+        succeeded,
+        failed,
+        stopped,
+        would_stop,
+    };
+    sums.into_iter().map(point).collect()
 }
 
 fn outcomes(circuit: &Circuit, moment: &Moment) -> Vec<api::Outcome> {

@@ -4,21 +4,21 @@
 //! for every series and label first, which took 90 MiB at 10,000 endpoints.
 
 use std::{
+    collections::HashSet,
     fmt::Write,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use breaker_core::{State, endpoint_report};
+use breaker_core::{State, balance, endpoint_report};
 use prometheus::{TextEncoder, core::Collector};
 
+use super::{safety::DISCOVERED, webhook};
 use crate::{
     api, logging,
     routes::{Endpoint, Layer, Listed},
     snapshot::{Part, Snapshot},
 };
 
-/// No upstream's name can begin with a parenthesis.
-const DISCOVERED: &str = "(discovered)";
 const STATES: [(State, &str); 3] =
     [(State::Closed, "closed"), (State::HalfOpen, "half_open"), (State::Open, "open")];
 
@@ -89,16 +89,24 @@ fn of_agent(out: &mut Exposition, snapshot: &Snapshot, dropped_events: u64) {
         (Part::Cgroup, "cgroup"),
         (Part::PodWatch, "pod_watch"),
         (Part::PodCgroups, "pod_cgroups"),
+        (Part::NamespaceWatch, "namespace_watch"),
+        (Part::ServiceWatch, "service_watch"),
+        (Part::SliceWatch, "slice_watch"),
+        (Part::Backends, "backends"),
+        (Part::FleetWatch, "fleet_watch"),
+        (Part::FleetHolds, "fleet_holds"),
+        (Part::StateFile, "state_file"),
     ];
     for (part, name) in parts {
         out.add(&[("part", name)], condition.troubles.contains_key(&part).into());
     }
-    let help = "Log lines, outcomes and DNS answers that found their queue full.";
+    let help = "Log lines, outcomes, DNS answers and webhook events that were given up on.";
     out.family("breaker_dropped_total", help);
     let lost_answers = snapshot.kernel.as_ref().map_or(0, |it| it.vitals.lost_dns_answers);
     out.add(&[("queue", "dns_answers")], lost_answers);
     out.add(&[("queue", "log")], logging::dropped_lines());
     out.add(&[("queue", "outcomes")], dropped_events);
+    out.add(&[("queue", "webhook")], webhook::dropped());
 }
 
 fn of_kernel(out: &mut Exposition, snapshot: &Snapshot) {
@@ -118,6 +126,15 @@ fn of_kernel(out: &mut Exposition, snapshot: &Snapshot) {
     for (state, word) in STATES {
         out.add(&[("state", word)], states.iter().filter(|&&it| it == state).count() as u64);
     }
+    let reports = snapshot.tables.discovered().flat_map(|at| snapshot.address_reports(at));
+    let views = reports
+        .filter_map(|it| balance(&snapshot.tables, it.address, it.scope, snapshot.moment.now));
+    let failed: HashSet<_> = views.flat_map(|it| it.failed).map(|it| it.address).collect();
+    out.family(
+        "breaker_failed_backends",
+        "Backends of Services that do not answer some pod of this node.",
+    )
+    .add(&[], failed.len() as u64);
 }
 
 fn of_upstreams(out: &mut Exposition, snapshot: &Snapshot) {

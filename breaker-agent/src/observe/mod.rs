@@ -1,21 +1,29 @@
 //! The admin port and the control socket: status, metrics, events, the dashboard and commands.
+//! The webhook is here too, as one more reader of the events.
 //!
 //! They have a thread to themselves and work from snapshots, so no reader, however slow or greedy,
 //! can hold up the control loop or the proxy. Both serve the same routes, and differ in who may do
 //! what.
 
 mod access;
+mod callers;
 mod commands;
+mod dashboard;
 mod explain;
 mod failures;
 mod metrics;
 mod renderings;
 mod router;
+mod safety;
 mod server;
 mod socket;
+mod state_file;
 mod status;
+mod webhook;
 
 pub use failures::failed_upstreams;
 pub use router::{Reload, Shared};
 pub use server::Listeners;
 pub use socket::SocketFile;
+pub use state_file::StateFile;
+pub use webhook::Webhook;

@@ -18,21 +18,25 @@ use tokio::sync::{Mutex, mpsc, oneshot, watch};
 
 use super::{
     access::{self, Denial, Listener},
-    commands,
+    commands::Commands,
+    dashboard,
     explain::explain,
     metrics::metrics,
     renderings::Renderings,
+    safety,
+    state_file::StateFile,
     status::status,
 };
-use crate::{api, config::Config, event::Events, routes::select, snapshot::Published};
+use crate::{api, config::Config, event::Events, snapshot::Published};
 
 /// For how long `/api/events?wait=true` waits.
 const LONG_POLL: Duration = Duration::from_secs(25);
 const JSON: &str = "application/json";
 const MAX_BODY_BYTES: usize = 16 * 1024;
-const COMMANDS: [&str; 5] =
-    ["/api/force", "/api/reset", "/api/pause", "/api/resume", "/api/reload"];
-/// The page may load its own two files and call its own API, and nothing may frame it.
+/// `/api/authorize` does nothing, and so tells whether a token is right.
+const COMMANDS: [&str; 6] =
+    ["/api/force", "/api/reset", "/api/pause", "/api/resume", "/api/reload", "/api/authorize"];
+/// The page may load its own files and call its own API, and nothing may frame it.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
@@ -52,8 +56,9 @@ pub struct Shared {
 
 pub struct Router {
     agent: Shared,
-    /// Whoever takes a snapshot holds this, so that there is only ever one in memory.
+    /// Whoever takes a snapshot to read it holds this, so that there is only one in memory.
     pages: Mutex<Pages>,
+    state: Mutex<StateFile>,
 }
 
 #[derive(Default)]
@@ -63,8 +68,8 @@ struct Pages {
 }
 
 impl Router {
-    pub fn new(agent: Shared) -> Self {
-        Self { agent, pages: Mutex::default() }
+    pub fn new(agent: Shared, state: StateFile) -> Self {
+        Self { agent, pages: Mutex::default(), state: state.into() }
     }
 
     pub async fn respond(&self, request: Request<Incoming>, listener: Listener) -> Reply {
@@ -110,15 +115,10 @@ impl Router {
 
     async fn read(&self, path: &str, query: &str) -> Result<Reply, Denial> {
         let (Shared { events, published, .. }, asked) = (&self.agent, Instant::now());
+        if let Some((content_type, text)) = dashboard::file(path) {
+            return Ok(reply(content_type, text));
+        }
         Ok(match path {
-            "/" => reply("text/html; charset=utf-8", include_str!("../../dashboard/index.html")),
-            "/dashboard.css" => {
-                reply("text/css; charset=utf-8", include_str!("../../dashboard/dashboard.css"))
-            }
-            "/dashboard.js" => reply(
-                "text/javascript; charset=utf-8",
-                include_str!("../../dashboard/dashboard.js"),
-            ),
             "/metrics" => {
                 let render = async { metrics(&*events.snapshot().await, events.dropped()) };
                 reply(TEXT_FORMAT, self.pages.lock().await.metrics.get(asked, render).await)
@@ -126,6 +126,10 @@ impl Router {
             "/api/status" => {
                 let render = async { to_json(&status(&*events.snapshot().await)) };
                 reply(JSON, self.pages.lock().await.status.get(asked, render).await)
+            }
+            "/api/report" => {
+                let _turn = self.pages.lock().await;
+                json(&safety::report(&*events.snapshot().await))
             }
             "/api/history" => json(&published.history.borrow().clone()),
             "/api/events" => {
@@ -136,8 +140,9 @@ impl Router {
                     serde_urlencoded::from_str(query).map_err(bad_request)?;
                 let _turn = self.pages.lock().await;
                 let snapshot = events.snapshot().await;
-                let selection = select(&snapshot.catalog, &snapshot.tables, &target);
-                json(&explain(&snapshot, &selection.map_err(|why| (StatusCode::NOT_FOUND, why))?))
+                let selection =
+                    snapshot.select(&target).map_err(|why| (StatusCode::NOT_FOUND, why))?;
+                json(&explain(&snapshot, published, &selection))
             }
             _ => return Err((StatusCode::NOT_FOUND, "no such route; try /api/status".into())),
         })
@@ -158,20 +163,27 @@ impl Router {
 
     async fn control(&self, request: Request<Incoming>) -> Result<api::Done, Denial> {
         let (events, (head, body)) = (&self.agent.events, request.into_parts());
-        match head.uri.path() {
-            "/api/force" => {
-                let (force, _turn) = (parse(body).await?, self.pages.lock().await);
-                commands::force(events, &force).await
+        let body =
+            Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(bad_request)?.to_bytes();
+        let path = match head.uri.path() {
+            "/api/reload" => return self.reload().await,
+            "/api/authorize" => {
+                return Ok(api::Done { message: "the token is right".into(), notes: Vec::new() });
             }
-            "/api/reset" => {
-                let (api::Target { target }, _turn) = (parse(body).await?, self.pages.lock().await);
-                commands::reset(events, &target).await
+            path => path,
+        };
+        let by =
+            head.headers.get(header::FROM).map(|it| String::from_utf8_lossy(it.as_bytes()).into());
+        let commands = Commands { events, state: &mut *self.state.lock().await, by };
+        match path {
+            "/api/force" => commands.force(parse(&body)?).await,
+            "/api/reset" => commands.reset(&parse::<api::Target>(&body)?.target).await,
+            // Programs that were written when it took no body may send any.
+            "/api/pause" if body.trim_ascii_start().starts_with(b"{") => {
+                commands.pause(parse(&body)?).await
             }
-            "/api/reload" => self.reload().await,
-            path => {
-                let enabled = self.agent.config.borrow().is_enabled();
-                Ok(commands::set_paused(events, path == "/api/pause", enabled).await)
-            }
+            "/api/pause" => commands.pause(api::Pause::default()).await,
+            _ => Ok(commands.resume().await),
         }
     }
 
@@ -186,9 +198,8 @@ impl Router {
     }
 }
 
-async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T, Denial> {
-    let bytes = Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(bad_request)?.to_bytes();
-    serde_json::from_slice(&bytes).map_err(bad_request)
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Denial> {
+    serde_json::from_slice(body).map_err(bad_request)
 }
 
 fn bad_request(error: impl ToString) -> Denial {

@@ -2,8 +2,9 @@
 
 use std::{collections::HashSet, net::SocketAddr, sync::atomic::Ordering::Relaxed};
 
-use breaker_core::{Report, Scope, endpoint_report};
+use breaker_core::{AddressReport, Report, Scope, balance, endpoint_report};
 
+use super::{callers::callers, safety};
 use crate::{
     api,
     clock::Moment,
@@ -12,13 +13,29 @@ use crate::{
     snapshot::{Snapshot, Tally},
 };
 
+/// Services that are left alone are listed up to this many.
+const LEFT_ALONE_SHOWN: usize = 100;
+
 pub fn status(snapshot: &Snapshot) -> api::Status {
     let Snapshot { moment, tables, catalog, condition, pods, .. } = snapshot;
     let mut pods: Vec<_> = pods.enrolled.values().map(|pod| pod.name.clone()).collect();
     pods.sort();
+    let (config, directory, mode) = (&catalog.config, &snapshot.directory, snapshot.mode());
+    let left_alone = directory.left_alone().take(LEFT_ALONE_SHOWN);
+    let left_alone =
+        left_alone.map(|(name, why)| api::LeftAlone { name: name.into(), why: why.into() });
     api::Status {
         enforcing: snapshot.is_enforcing(),
-        paused: tables.is_paused(),
+        paused: mode == api::Mode::Paused,
+        mode,
+        observe_only: config.observe_only,
+        holds: snapshot.holds.clone(),
+        keeps_holds: config.admin.state_file.is_some(),
+        unlisted: safety::of_unlisted(snapshot),
+        services: (config.kubernetes.services && condition.attachment.per_pod).then(|| {
+            api::Services { opted_in: directory.opted_in(), left_alone: left_alone.collect() }
+        }),
+        callers: callers(snapshot, |_| true, catalog.listed.iter()),
         version: env!("CARGO_PKG_VERSION").into(),
         now: moment.stamp_millis(moment.now),
         started: moment.stamp(condition.started),
@@ -43,6 +60,17 @@ pub fn circuit(report: &Report, moment: &Moment) -> api::Circuit {
     }
 }
 
+pub fn backends(snapshot: &Snapshot, report: &AddressReport) -> Option<api::Backends> {
+    let balance = balance(&snapshot.tables, report.address, report.scope, snapshot.moment.now)?;
+    let failed = balance.failed.iter().map(|it| api::Backend {
+        address: it.address,
+        names: snapshot.names_of(it.address),
+        circuit: circuit(&it.report, &snapshot.moment),
+    });
+    let steered_to = if snapshot.is_in_force(report) { balance.targets.len() } else { 0 };
+    Some(api::Backends { total: balance.backends, steered_to, failed: failed.collect() })
+}
+
 fn upstream(snapshot: &Snapshot, listed: &Listed) -> api::Upstream {
     let Snapshot { moment, tables, .. } = snapshot;
     let route = listed.upstream.route.load();
@@ -65,7 +93,10 @@ fn upstream(snapshot: &Snapshot, listed: &Listed) -> api::Upstream {
         })
     });
     let proxy = &listed.upstream.counters.stops.proxy;
+    let safety = safety::of_upstream(snapshot, listed);
     api::Upstream {
+        mode: safety.mode,
+        safety,
         name: listed.config.name.clone(),
         listen: listed.upstream.port().or(listed.config.listen),
         rejected: proxy.stopped.load(Relaxed),
@@ -77,7 +108,7 @@ fn upstream(snapshot: &Snapshot, listed: &Listed) -> api::Upstream {
 fn address(snapshot: &Snapshot, address: SocketAddr) -> impl Iterator<Item = api::Address> {
     snapshot.address_reports(address).map(move |it| {
         // The hooks count for the address as a whole. `status TARGET` has each caller's share.
-        let Tally { refused, would_refuse, steered, freed } =
+        let Tally { refused, would_refuse, wrongly, steered, freed } =
             if it.scope == Scope::Shared { snapshot.tally(address) } else { Tally::default() };
         api::Address {
             address,
@@ -85,7 +116,10 @@ fn address(snapshot: &Snapshot, address: SocketAddr) -> impl Iterator<Item = api
             caller: snapshot.pods.who(it.scope),
             circuit: circuit(&it.report, &snapshot.moment),
             refusing: snapshot.is_refusing(&it),
+            enforced: snapshot.is_in_force(&it),
             set_aside: false,
+            would_refuse_wrongly: wrongly,
+            backends: backends(snapshot, &it),
             refused,
             would_refuse,
             steered_to: snapshot.steered_to(&it),

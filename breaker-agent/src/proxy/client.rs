@@ -4,7 +4,7 @@ use std::{
     cell::Cell,
     net::{IpAddr, SocketAddr},
     rc::Rc,
-    sync::Arc,
+    sync::{Arc, atomic::AtomicBool},
     task::Waker,
 };
 
@@ -18,6 +18,8 @@ use crate::{config::Limits, event::Events, routes::Upstream};
 pub struct Port {
     pub address: SocketAddr,
     pub upstream: ArcSwap<Upstream>,
+    /// It is about to close, so each client is asked to make its next request on a new connection.
+    pub is_leaving: AtomicBool,
 }
 
 /// Counts open connections by its clones.
@@ -49,7 +51,8 @@ pub struct Client {
     pub worker: Rc<Worker>,
     pub port: Arc<Port>,
     pub limits: Limits,
-    /// Its address, for `X-Forwarded-For`.
+    pub ip: IpAddr,
+    /// The same, for `X-Forwarded-For`.
     pub peer: HeaderValue,
     pub activity: Activity,
     pub closing: Cell<bool>,
@@ -60,9 +63,9 @@ pub struct Client {
 
 impl Client {
     pub fn new(worker: Rc<Worker>, Accepted { peer, port, limits, counted }: Accepted) -> Self {
-        let peer = peer.to_string().parse().expect("an IP address is a valid header");
+        let (ip, peer) = (peer, peer.to_string().parse().expect("an IP address is a valid header"));
         let (activity, closing, waker) = Default::default();
-        Self { worker, port, limits, peer, activity, closing, waker, _counted: counted }
+        Self { worker, port, limits, ip, peer, activity, closing, waker, _counted: counted }
     }
 
     /// Ends the connection once its running requests are done.

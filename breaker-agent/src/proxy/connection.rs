@@ -1,8 +1,16 @@
 //! Serves one client's connection, in HTTP/1 or HTTP/2, until it ends or has to be ended.
 
-use std::{convert::Infallible, future::poll_fn, os::fd::AsRawFd, pin::pin, rc::Rc, task::Poll};
+use std::{
+    convert::Infallible, future::poll_fn, os::fd::AsRawFd, pin::pin, rc::Rc,
+    sync::atomic::Ordering::Relaxed, task::Poll,
+};
 
-use hyper::{Version, body::Body, service::service_fn};
+use hyper::{
+    StatusCode, Version,
+    body::Body,
+    header::{CONNECTION, HeaderValue},
+    service::service_fn,
+};
 use hyper_util::{rt::TokioIo, server::conn::auto};
 
 use super::{
@@ -37,7 +45,14 @@ pub async fn serve(client: Rc<Client>, stream: std::net::TcpStream) {
         served.activity.meter.set_lingering(!http2 && !request.body().is_end_stream());
         let serving = Serving(served.clone());
         async move {
-            let response = forward(&serving.0, request).await;
+            let mut response = forward(&serving.0, request).await;
+            if serving.0.port.is_leaving.load(Relaxed) {
+                if http2 {
+                    serving.0.close();
+                } else if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+                    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                }
+            }
             Ok::<_, Infallible>(response.map(|payload| Download::new(payload, serving)))
         }
     });

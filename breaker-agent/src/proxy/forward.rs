@@ -39,7 +39,7 @@ pub async fn forward(client: &Rc<Client>, request: Request<Incoming>) -> Respons
         route.config.access_log.then(|| Box::new(Entry::new(&route.config.name, client, &request)));
     let call = Call::of(request.headers());
     let mut response = if route.rotation.turns.is_empty() {
-        reply::reject(&upstream, &route, request.into_parts().0.headers)
+        reply::reject(&upstream, &route, client.ip, request.into_parts().0.headers)
     } else {
         match Outbound::new(request, call, client, &route.config) {
             Ok(outbound) => try_endpoints(client, &upstream, &route, outbound).await,
@@ -75,7 +75,7 @@ async fn try_endpoints(
     let origin = upstream.affinity.origin_of(outbound.path.path());
     let mut choice = Choice::new(&client.worker, route, counters.turn.fetch_add(1, Relaxed));
     let Some(mut permit) = choice.first(origin.map(|(endpoint, _)| endpoint)) else {
-        return reply::reject(upstream, &upstream.route.load(), HeaderMap::new());
+        return reply::reject(upstream, &upstream.route.load(), client.ip, HeaderMap::new());
     };
     let mut wanted = origin.filter(|&(id, _)| id == permit.endpoint.id).map(|(_, address)| address);
     let (mut retries, mut moves) = (0, 0);

@@ -6,7 +6,7 @@ use std::{
     io::Write,
     net::SocketAddr,
     rc::Rc,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -102,8 +102,8 @@ impl Proxy {
             };
             if let Some((listener, address)) = bound.remove(&wanted) {
                 let listener = Rc::new(listener);
-                let port =
-                    Arc::new(Port { address, upstream: ArcSwap::new(listed.upstream.clone()) });
+                let upstream = ArcSwap::new(listed.upstream.clone());
+                let port = Arc::new(Port { address, upstream, is_leaving: false.into() });
                 let accepting = self.dealer.clone().accept(listener.clone(), port.clone());
                 let open = Open { port, listener, _accepting: spawn_local(accepting).into() };
                 self.ports.insert(wanted.clone(), open);
@@ -134,6 +134,16 @@ impl Proxy {
             }
             self.dealer.workers.borrow().iter().for_each(|it| it.send(Order::Close(address)));
         }
+    }
+
+    /// Goes on serving, but keeps no connection past its next request. Closing an idle connection
+    /// would race with a request that is on its way.
+    pub fn begin_leaving(&self) {
+        self.ports.values().for_each(|open| open.port.is_leaving.store(true, Relaxed));
+    }
+
+    pub fn has_ports(&self) -> bool {
+        !self.ports.is_empty()
     }
 
     /// Returns when every connection has ended.

@@ -1,6 +1,6 @@
 //! The proxy's own answers: plain text, with a `Proxy-Status` header (RFC 9209).
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{net::IpAddr, sync::atomic::Ordering::Relaxed};
 
 use hyper::{
     HeaderMap, Response, StatusCode,
@@ -29,7 +29,14 @@ pub const TOO_MANY_CONNECTIONS: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\n\
     breaker-agent is at limits.max_connections.\r\n";
 
 /// No endpoint is usable. `spare` is a map whose memory can be used again.
-pub fn reject(upstream: &Upstream, route: &Route, spare: HeaderMap) -> Response<Payload> {
+pub fn reject(
+    upstream: &Upstream,
+    route: &Route,
+    client: IpAddr,
+    spare: HeaderMap,
+) -> Response<Payload> {
+    let now = clock::now();
+    upstream.counters.rejected.note(client, now);
     upstream.counters.stops.proxy.stopped.fetch_add(1, Relaxed);
     let blocked = route.rotation.blocked.as_ref();
     let text = route.rejection.get_or_init(|| match blocked {
@@ -46,7 +53,7 @@ pub fn reject(upstream: &Upstream, route: &Route, spare: HeaderMap) -> Response<
     let mut response = plain(StatusCode::SERVICE_UNAVAILABLE, UNAVAILABLE, text.clone(), spare);
     response
         .headers_mut()
-        .insert(RETRY_AFTER, blocked.map_or(1, |blocked| blocked.retry_after(clock::now())).into());
+        .insert(RETRY_AFTER, blocked.map_or(1, |blocked| blocked.retry_after(now)).into());
     response
 }
 

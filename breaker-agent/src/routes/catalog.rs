@@ -96,7 +96,7 @@ impl Catalog {
         let same_transport = old.is_some_and(|old| Connector::is_alike(config, &old.config));
         let mut connect_to = Connector::factory(config, self.dialer.clone());
         let (place, mut endpoints) = (self.listed.len(), Vec::new());
-        for listed @ config::Endpoint { location, via, fallback, policy } in &config.endpoints {
+        for listed @ config::Endpoint { location, via, fallback, policy, .. } in &config.endpoints {
             let old = by_label.get(&location.label);
             let id = old.map_or_else(|| EndpointId(self.next_id()), |old| old.id);
             let name = match &via.as_deref().unwrap_or(location).host {
@@ -113,6 +113,7 @@ impl Catalog {
                 .filter(|connector| same_transport && connector.location == *location);
             let endpoint = Arc::new(Endpoint {
                 id,
+                upstream_id: upstream.id,
                 target: format!("{}:{}", config.name, location.label),
                 fallback: *fallback,
                 gets_credentials: !fallback || config.credentials_to_fallback,
@@ -173,11 +174,13 @@ impl Catalog {
     }
 
     pub fn publish(&self, id: UpstreamId, rotation: Rotation) {
-        if let Some(Listed { upstream, config, .. }) =
-            self.upstreams.get(&id).map(|&it| &self.listed[it])
-        {
+        if let Some(Listed { upstream, config, .. }) = self.upstream(id) {
             upstream.route.store(Route::new(config, rotation.map(|id| self.endpoint(id).cloned())));
         }
+    }
+
+    pub fn upstream(&self, id: UpstreamId) -> Option<&Listed> {
+        self.upstreams.get(&id).map(|&place| &self.listed[place])
     }
 
     pub fn endpoint(&self, id: EndpointId) -> Option<&Arc<Endpoint>> {

@@ -1,9 +1,15 @@
 //! What is counted for the metrics. The hot paths reach these with no label look-up, and they
 //! survive a reload.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::{
+    net::IpAddr,
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+};
 
-use breaker_core::{Fault, Observation};
+use breaker_core::{Fault, Observation, Time};
 use prometheus::{Histogram, HistogramOpts};
 
 const CLASSES: [&str; 7] =
@@ -23,6 +29,7 @@ pub struct UpstreamCounters {
     pub by_fallback: AtomicU64,
     pub retry_budget: RetryBudget,
     pub stops: Stops,
+    pub rejected: RejectedClients,
     pub latency: Histogram,
 }
 
@@ -45,8 +52,32 @@ impl UpstreamCounters {
             by_fallback,
             retry_budget,
             stops,
+            rejected: RejectedClients::default(),
             latency,
         }
+    }
+}
+
+/// The clients that the proxy has rejected most recently: each with how often, and when last.
+#[derive(Debug, Default)]
+pub struct RejectedClients(Mutex<Vec<(IpAddr, u64, Time)>>);
+
+impl RejectedClients {
+    const KEPT: usize = 32;
+
+    pub fn note(&self, client: IpAddr, now: Time) {
+        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = all.iter_mut().find(|it| it.0 == client) {
+            *known = (client, known.1 + 1, now);
+        } else if all.len() < Self::KEPT {
+            all.push((client, 1, now));
+        } else if let Some(oldest) = all.iter_mut().min_by_key(|it| it.2) {
+            *oldest = (client, 1, now);
+        }
+    }
+
+    pub fn all(&self) -> Vec<(IpAddr, u64, Time)> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 }
 
@@ -97,6 +128,11 @@ impl Stops {
     pub fn layers(&self) -> [(&'static str, &Layer); 3] {
         [("proxy", &self.proxy), ("connect", &self.connect), ("xdp", &self.xdp)]
     }
+
+    /// One count, summed over the layers.
+    pub fn total(&self, count: fn(&Layer) -> &AtomicU64) -> u64 {
+        self.layers().iter().map(|(_, layer)| count(layer).load(Relaxed)).sum()
+    }
 }
 
 /// Attempts, by class.
@@ -121,6 +157,11 @@ impl Outcomes {
             Some(_) => 5,
         };
         self.0[class].fetch_add(1, Relaxed);
+    }
+
+    /// Those that succeeded, and those that failed.
+    pub fn totals(&self) -> (u64, u64) {
+        (self.0[0].load(Relaxed), self.0[1..6].iter().map(|it| it.load(Relaxed)).sum())
     }
 
     pub fn by_class(&self) -> impl Iterator<Item = (&'static str, u64)> {

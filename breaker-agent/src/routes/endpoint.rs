@@ -12,7 +12,7 @@ use std::{
 };
 
 use arc_swap::ArcSwapOption;
-use breaker_core::{EndpointId, EndpointPlan, Outcome, Policy, Stamp, Time, TrialSlot};
+use breaker_core::{EndpointId, EndpointPlan, Outcome, Policy, Stamp, Time, TrialSlot, UpstreamId};
 use tokio::net::TcpStream;
 
 use super::counters::{Outcomes, UpstreamCounters};
@@ -21,6 +21,7 @@ use crate::net::{Connector, Failure};
 /// A reload makes a new one, with the same id and state.
 pub struct Endpoint {
     pub id: EndpointId,
+    pub upstream_id: UpstreamId,
     /// `name:url`
     pub target: String,
     pub fallback: bool,

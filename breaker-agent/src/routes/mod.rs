@@ -7,12 +7,14 @@
 mod affinity;
 mod catalog;
 mod counters;
+mod directory;
 mod endpoint;
 mod target;
 mod upstream;
 
 pub use catalog::{Catalog, Listed};
 pub use counters::{Layer, Stops};
+pub use directory::{Directory, OptedIn, Service, ServiceChanges};
 pub use endpoint::{Endpoint, EndpointState, Unapplied};
 pub use target::{Selection, select};
 pub use upstream::{InFlight, Route, Upstream};

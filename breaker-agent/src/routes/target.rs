@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
-use breaker_core::Tables;
+use breaker_core::{Tables, Target};
 
 use super::{
     catalog::{Catalog, Listed},
+    directory::Directory,
     endpoint::Endpoint,
 };
 use crate::config::{Environment, Host, Location, nearest, redact};
@@ -24,6 +25,18 @@ impl Selection<'_> {
         let listed = self.endpoints.iter().flat_map(|(_, it)| tables.addresses_of(it.id));
         listed.chain(&self.bare).copied().collect()
     }
+
+    /// The circuits that a command is given to.
+    pub fn targets(&self) -> impl Iterator<Item = Target> {
+        let endpoints = self.endpoints.iter().map(|(_, it)| Target::Endpoint(it.id));
+        endpoints.chain(self.bare.iter().copied().map(Target::Address))
+    }
+
+    /// The same circuits, by names that outlast a restart.
+    pub fn circuits(&self) -> Vec<String> {
+        let endpoints = self.endpoints.iter().map(|(_, it)| it.target.clone());
+        endpoints.chain(self.bare.iter().map(SocketAddr::to_string)).collect()
+    }
 }
 
 /// Besides `name`, `name:url` and `ip:port`, takes what an application's error message shows: a
@@ -31,6 +44,7 @@ impl Selection<'_> {
 pub fn select<'a>(
     catalog: &'a Catalog,
     tables: &Tables,
+    directory: &Directory,
     target: &str,
 ) -> Result<Selection<'a>, String> {
     let target = target.trim();
@@ -62,7 +76,7 @@ pub fn select<'a>(
         endpoints.extend(catalog.endpoints().filter(by_host));
     }
     if endpoints.is_empty()
-        && let Some(bare) = learnt(tables, place.as_ref(), target)
+        && let Some(bare) = unlisted(tables, directory, place.as_ref(), target)
     {
         return Ok(Selection { name: redact(target), bare, endpoints });
     }
@@ -77,17 +91,27 @@ pub fn select<'a>(
     Ok(Selection { name: redact(target), bare: Vec::new(), endpoints })
 }
 
-/// The addresses of a name that a guarded program has looked up. Without a port, these are the
-/// ones that have a circuit.
-fn learnt(tables: &Tables, place: Option<&Location>, target: &str) -> Option<Vec<SocketAddr>> {
+/// The addresses of a name that a guarded program has looked up, or else of a Service. Without a
+/// port, a learnt name has those that have a circuit.
+fn unlisted(
+    tables: &Tables,
+    directory: &Directory,
+    place: Option<&Location>,
+    target: &str,
+) -> Option<Vec<SocketAddr>> {
     let (name, port) = match place {
         Some(Location { host: Host::Name(name), port, .. }) => (name.clone(), Some(*port)),
         _ => (target.to_lowercase(), None),
     };
-    let ips: BTreeSet<_> = tables.addresses_named(name.trim_end_matches('.')).collect();
+    let name = name.trim_end_matches('.');
+    let ips: BTreeSet<_> = tables.addresses_named(name).collect();
     let on_ports = |&ip| match port {
         Some(port) => vec![SocketAddr::new(ip, port)],
         None => tables.circuits_at(ip).collect(),
     };
-    (!ips.is_empty()).then(|| ips.iter().flat_map(on_ports).collect())
+    if !ips.is_empty() {
+        return Some(ips.iter().flat_map(on_ports).collect());
+    }
+    let addresses = directory.named(name)?.addresses.iter().copied();
+    Some(addresses.filter(|at| port.is_none_or(|port| port == at.port())).collect())
 }

@@ -1,15 +1,16 @@
 //! The parts that look at the world and send events: DNS, probes, rechecks, established
-//! connections, pods and the config file. None of them decides anything about a circuit.
+//! connections, Kubernetes and the config file. None of them decides anything about a circuit.
 
+mod backends;
 pub mod connections;
 mod dns;
 mod file;
-mod pods;
+pub mod kubernetes;
 mod probes;
 mod rechecks;
 
+pub use backends::BackendDials;
 pub use dns::Dns;
 pub use file::FileWatch;
-pub use pods::Pods;
 pub use probes::Probes;
 pub use rechecks::Rechecks;

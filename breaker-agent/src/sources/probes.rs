@@ -25,14 +25,11 @@ use crate::{
     config::{Probe, Scheme},
     english,
     event::{Event, Events},
-    net::{Failure, Offer},
+    net::{AGENT, Failure, Offer},
     routes::{Catalog, Endpoint, EndpointState},
     task::Task,
     timer::within,
 };
-
-const AGENT: HeaderValue =
-    HeaderValue::from_static(concat!("breaker-agent/", env!("CARGO_PKG_VERSION")));
 
 pub struct Probes {
     events: Events,
@@ -178,7 +175,7 @@ async fn exchange(
 
     let mut request = Request::new(Empty::<Bytes>::new());
     *request.method_mut() = probe.method.clone();
-    request.headers_mut().insert(USER_AGENT, AGENT);
+    request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(AGENT));
     let path = PathAndQuery::try_from(connector.location.base.clone() + &probe.path)
         .map_err(|error| Failure::Local(error.to_string()))?;
     connector.address(&mut request, path, &sender)?;

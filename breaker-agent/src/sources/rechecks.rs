@@ -5,6 +5,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    io,
     net::SocketAddr,
     time::Duration,
 };
@@ -103,16 +104,23 @@ impl Rechecks {
 
 async fn dial(dialer: Dialer, address: SocketAddr, lifetime: Duration, events: Events) {
     let started = Instant::now();
-    let result = within(lifetime, dialer.half_connect(address)).await;
-    let ending =
-        match result.map(|result| result.map_err(|error| Failure::of_connect(&error, address))) {
-            Some(Ok(())) => Ending::Established,
-            Some(Err(Failure::Refused)) => Ending::Reset,
-            Some(Err(Failure::Unreachable(_))) => Ending::IcmpError,
-            Some(Err(Failure::ConnectTimeout)) | None => Ending::TimedOut,
-            Some(Err(_)) => Ending::Void,
-        };
+    let ending = ending_of(dialer.half_connect(address), address, lifetime).await;
     events.send(Event::Rechecked { address, ending, took: started.elapsed() }).await;
+}
+
+pub(super) async fn ending_of(
+    connect: impl Future<Output = io::Result<()>>,
+    address: SocketAddr,
+    lifetime: Duration,
+) -> Ending {
+    let result = within(lifetime, connect).await;
+    match result.map(|result| result.map_err(|error| Failure::of_connect(&error, address))) {
+        Some(Ok(())) => Ending::Established,
+        Some(Err(Failure::Refused)) => Ending::Reset,
+        Some(Err(Failure::Unreachable(_))) => Ending::IcmpError,
+        Some(Err(Failure::ConnectTimeout)) | None => Ending::TimedOut,
+        Some(Err(_)) => Ending::Void,
+    }
 }
 
 async fn ask(dialer: Dialer, address: SocketAddr, tls: bool, lifetime: Duration, events: Events) {

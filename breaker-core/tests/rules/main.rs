@@ -1,6 +1,7 @@
 //! The rules, on a virtual clock. Nothing here sleeps.
 
 mod addresses;
+mod backends;
 mod circuit;
 mod connections;
 mod evidence;

@@ -8,7 +8,8 @@ use crate::rig::*;
 pub const PODS: u64 = 8;
 
 pub fn add_pod(rig: &mut Rig, id: u64) {
-    rig.send(Event::PodAdded(Pod { id: PodId(id), workload: (id / 2).to_string().into() }));
+    let workload = (id / 2).to_string().into();
+    rig.send(Event::PodAdded(Pod { id: PodId(id), workload, mode: PodMode::Inherit }));
 }
 
 fn node_with(policy: Policy, quorum: usize) -> Rig {

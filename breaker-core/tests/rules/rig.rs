@@ -93,6 +93,9 @@ pub struct Rig {
     pub counts: Counts,
     pub rules: BTreeMap<Key, Rule>,
     pub rechecks: BTreeSet<SocketAddr>,
+    pub targets: BTreeMap<Key, Vec<SocketAddr>>,
+    /// The rounds that have been asked for, and not answered.
+    pub dials: Vec<(SocketAddr, PodId, Vec<SocketAddr>)>,
     pub rotation: Rotation,
     pub transitions: Vec<Transition>,
     /// When each trial slot was last claimed.
@@ -113,6 +116,8 @@ impl Rig {
             counts,
             rules,
             rechecks,
+            targets: BTreeMap::new(),
+            dials: Vec::new(),
             rotation,
             transitions,
             slots,
@@ -159,6 +164,8 @@ impl Rig {
                 self.rechecks.remove(&address)
             };
         }
+        self.targets.extend(plan.targets.into_iter().map(|(at, scope, to)| ((at, scope), to)));
+        self.dials.extend(plan.dials);
         plan.rotations.into_iter().for_each(|(_, rotation)| self.rotation = rotation);
         self.transitions.extend(plan.transitions);
     }

@@ -14,6 +14,35 @@ groups:
           summary: "{{ $labels.endpoint }} of {{ $labels.upstream }} has been down for 5 minutes"
           description: "Run `breaker-agent status {{ $labels.upstream }}` on {{ $labels.instance }}."
 
+      # As above, but an address that nobody has listed has no series of its own.
+      - alert: BreakerDiscoveredCircuitOpen
+        expr: max_over_time(breaker_discovered_addresses{state="open"}[2m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "An address that {{ $labels.instance }} has discovered has been down for 10 minutes"
+          description: "Run `breaker-agent status` there, or `kubectl breaker status`."
+
+      - alert: BreakerBackendDown
+        expr: breaker_failed_backends > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A Service has had a ready backend that pods on {{ $labels.instance }} cannot reach for 5 minutes"
+          description: "`kubectl breaker status` names it. Replace it, or mend the network or the policy in between."
+
+      # This goes by what the target used to serve, so it works under any job's name. `up` has no
+      # series for a target that was removed on purpose.
+      - alert: BreakerAgentDown
+        expr: >-
+          up == 0 and on (job, instance)
+          (last_over_time(breaker_enforcing[1d]) or up{job=~".*breaker.*"})
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} has not answered for 5 minutes"
+          description: "If it is not running, nothing there is guarded, and its proxy ports are closed."
+
       - alert: BreakerStoppingTraffic
         expr: sum without (layer) (rate(breaker_rejections_total[2m])) > 0
         for: 10m

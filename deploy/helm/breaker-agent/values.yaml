@@ -8,7 +8,7 @@ imagePullSecrets: []
 # breaker.toml, as YAML. It becomes a ConfigMap, which the agents reload without a restart.
 config:
   circuit_breaker:
-    # Observe first. This is the only switch, so one edit stops every node from enforcing.
+    # Observe first. `observe_only: true` beats this, and every override and annotation too.
     enabled: false
     reset_timeout: 3
     max_reset_timeout: 30
@@ -17,17 +17,27 @@ config:
   kernel:
     cgroup: pods
     discover: true
-  kubernetes: {}
-  #   namespaces: [ci]
-  #   selector: tier=build
+  # The agents get only the rights that these need.
+  kubernetes:
+    services: true  # a Service may opt in, and then each of its backends has a circuit
+    modes: true  # a namespace or a pod may choose to observe, enforce or be left out
+    events: true  # a pod gets an Event when it is refused or steered
+    # namespaces: [ci]
+    # selector: tier=build
   upstreams: {}
   #   pypi:
-  #     listen: 0.0.0.0:4000
+  #     listen: "[::]:4000"
   #     endpoints: [https://pypi.example.com]
 
-# false: only CAP_BPF and CAP_NET_ADMIN. Refused processes are then shown by id, not by name, and
-# only stalled writers are freed, not readers or the clients of a silent server.
+# The ConfigMap through which `kubectl breaker` pauses and forces the whole fleet.
+holds:
+  enabled: true
+
+# false: only CAP_BPF and CAP_NET_ADMIN. Services' backends then get no circuits, refused processes
+# are shown by id, and only stalled writers are freed, not readers or the clients of a silent server.
 privileged: true
+# For `privileged: false` on nodes that enforce SELinux, such as {type: spc_t}.
+seLinuxOptions: {}
 
 # The admin port: metrics, health checks and the dashboard.
 adminPort: 9464

@@ -33,6 +33,7 @@ const MESSAGE: usize = 72;
 pub struct Settled {
     pub cookie: u64,
     pub inode: u32,
+    pub user: u32,
     pub cgroup: u64,
     pub peer: SocketAddr,
     pub round_trip: Duration,
@@ -134,7 +135,7 @@ fn attribute(message: &[u8], wanted: u16) -> Option<&[u8]> {
 
 fn parse(message: &[u8]) -> Option<Settled> {
     let (family, info) = (*message.first()?, attribute(message, ATTRIBUTE_INFO)?);
-    let [_, unread, unacknowledged, _, inode]: [u32; 5] = field(message, 52)?;
+    let [_, unread, unacknowledged, user, inode]: [u32; 5] = field(message, 52)?;
     let [acknowledged, bytes_received]: [u64; 2] = field(info, 120)?;
     let [bytes_sent, bytes_resent]: [u64; 2] = field(info, 200)?;
     // Only a client has its SYN counted as an acknowledged byte.
@@ -153,6 +154,7 @@ fn parse(message: &[u8]) -> Option<Settled> {
     Some(Settled {
         cookie: high << 32 | low,
         inode,
+        user,
         cgroup: field(attribute(message, ATTRIBUTE_CGROUP)?, 0)?,
         peer: SocketAddr::new(ip, u16::from_be(field(message, 6)?)),
         round_trip: Duration::from_micros(field::<u32>(info, 68)?.into()),

@@ -24,9 +24,9 @@ use super::{
     keepalive::{self, Probe},
     owner,
     scan::Found,
-    survey,
 };
 use crate::{
+    bpf::cgroup,
     clock,
     event::{Event, Events},
     net::{Dialer, Failure},
@@ -145,7 +145,7 @@ impl Readers {
     async fn probe(&mut self, due: &[(&Found, Time, bool, bool)], events: &Events) {
         let inodes: HashSet<_> = due.iter().map(|(it, ..)| it.socket.inode).collect();
         let cgroups: HashSet<&Path> = due.iter().map(|(it, ..)| &*it.cgroup).collect();
-        let processes = cgroups.into_iter().flat_map(survey::processes);
+        let processes = cgroups.into_iter().flat_map(cgroup::processes);
         let mut awaited: HashMap<_, _> =
             processes.flat_map(|pid| owner::awaited(pid, &inodes)).collect();
         let mut sent = Vec::new();
@@ -159,15 +159,15 @@ impl Readers {
                 self.probed
                     .insert(it.socket.cookie, Probed { at: clock::now(), gone_since, last_chance });
             }
-            sent.extend(probe.map(|probe| (probe, it.socket.peer, is_final)));
+            sent.extend(probe.map(|probe| (probe, it, is_final)));
         }
         if !sent.is_empty() {
             sleep(keepalive::SENT).await;
         }
         let ended =
             sent.into_iter().filter(|(probe, _, is_final)| *is_final && probe.has_ended_it());
-        for address in ended.map(|(_, address, _)| address).collect::<Vec<_>>() {
-            events.send(Event::Freed(address)).await;
+        for it in ended.map(|(_, it, _)| it).collect::<Vec<_>>() {
+            events.send(it.freed()).await;
         }
     }
 }

@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use breaker_common::Process;
 use breaker_core::{Connection, Scope, Time, Watch};
 
 use super::{
@@ -14,7 +15,10 @@ use super::{
     owner,
     survey::Survey,
 };
-use crate::{clock, event::Events};
+use crate::{
+    clock,
+    event::{Event, Events},
+};
 
 /// How often cgroups and namespaces are looked for.
 const SURVEY_EVERY: Duration = Duration::from_secs(2);
@@ -34,6 +38,13 @@ pub struct Found {
 impl Found {
     pub fn time_of(&self, age: Duration) -> Time {
         Time(self.at.0.saturating_sub(age.as_nanos() as u64))
+    }
+
+    /// Says that it has been cut.
+    pub fn freed(&self) -> Event {
+        let Settled { peer, user, cgroup, .. } = self.socket;
+        let process = Process { user: user.into(), cgroup, ..Process::default() };
+        Event::Freed { address: peer, scope: self.scope, process }
     }
 
     pub fn waiting_since(&self, since: Time) -> Connection {

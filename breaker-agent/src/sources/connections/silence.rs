@@ -48,7 +48,7 @@ impl Silence {
 
     async fn free(&mut self, it: &Found, events: &Events) {
         match it.diag.destroy(&it.socket) {
-            Ok(()) => events.send(Event::Freed(it.socket.peer)).await,
+            Ok(()) => events.send(it.freed()).await,
             Err(error) if error.kind() == std::io::ErrorKind::NotFound || self.has_warned => {}
             Err(error) => {
                 self.has_warned = true;

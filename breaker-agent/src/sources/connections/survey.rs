@@ -33,7 +33,7 @@ impl Survey {
             if pods.contains(&entry.ino()) {
                 inside = Some((PodId(entry.ino()), entry.depth()));
             }
-            for pid in processes(entry.path()) {
+            for pid in cgroup::processes(entry.path()) {
                 let other = namespace_of(&pid.to_string()).filter(|&it| Some(it) != own);
                 survey.namespaces.extend(other.map(|inode| (inode, pid)));
             }
@@ -49,12 +49,6 @@ impl Survey {
             (file.metadata().ok()?.ino() == inode).then_some(file)
         })
     }
-}
-
-/// Those that the agent's PID namespace does not show are listed as 0, and left out.
-pub fn processes(cgroup: &Path) -> Vec<u32> {
-    let listed = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
-    listed.lines().filter_map(|line| line.parse().ok()).filter(|&pid| pid != 0).collect()
 }
 
 fn namespace_of(process: &str) -> Option<u64> {

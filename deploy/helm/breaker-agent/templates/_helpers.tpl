@@ -23,3 +23,8 @@ labels:
 {{- end }}
 {{- toJson $ports }}
 {{- end }}
+
+{{/* The name of the ConfigMap with the fleet's holds. It is empty if there is none. */}}
+{{- define "breaker.holds" -}}
+{{- if (.Values.holds | default dict).enabled }}{{ include "breaker.name" . }}-holds{{ end }}
+{{- end }}

@@ -1,7 +1,13 @@
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {{- include "breaker.metadata" . | nindent 2 }}
+  {{- with include "breaker.holds" . }}
+  annotations: {breaker-agent/holds: {{ . }}}
+  {{- end }}
 spec:
+  # A node's new agent is ready before its old one goes, so the proxy's Service always has one there.
+  updateStrategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels: {{- include "breaker.selector" . | nindent 6 }}
   template:
@@ -17,7 +23,9 @@ spec:
       priorityClassName: {{ quote .Values.priorityClassName }}
       # A Service named "breaker" would otherwise set variables such as BREAKER_PORT.
       enableServiceLinks: false
-      # Through their processes, the agent finds the pods' connections that wait on a dead server.
+      # The delay below, and the 30 s of limits.drain_timeout.
+      terminationGracePeriodSeconds: 35
+      # Through their processes, the agent finds the pods' network namespaces and their connections.
       hostPID: {{ .Values.privileged }}
       containers:
         - name: agent
@@ -27,6 +35,10 @@ spec:
           env:
             - {name: BREAKER_CONFIG, value: /etc/breaker/breaker.toml}
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            {{- if .Values.service.enabled }}
+            # kube-proxy needs a moment to stop sending clients to a pod that is leaving.
+            - {name: BREAKER_SHUTDOWN_DELAY, value: 5s}
+            {{- end }}
             {{- range .Values.env }}
             {{- if has .name (list "BREAKER_ENABLED" "NORA_CB_ENABLED") }}
             {{- fail (printf "env: %s would beat the ConfigMap; set config.circuit_breaker.enabled instead" .name) }}
@@ -56,6 +68,9 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL], add: [BPF, NET_ADMIN]}
             seccompProfile: {type: RuntimeDefault}
+            {{- with .Values.seLinuxOptions }}
+            seLinuxOptions: {{ toJson . }}
+            {{- end }}
             {{- end }}
           volumeMounts:
             - {name: config, mountPath: /etc/breaker, readOnly: true}

@@ -1,0 +1,53 @@
+//! What `kubectl breaker status --json` prints: every agent's status, merged.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use super::{Caller, HoldInForce, State};
+
+#[derive(Debug, Default, Serialize)]
+pub struct Fleet {
+    /// Those that should be running.
+    pub agents: usize,
+    pub answered: usize,
+    /// The nodes in each mode.
+    pub modes: BTreeMap<String, BTreeSet<String>>,
+    /// As the cluster stores them.
+    pub holds: Vec<HoldInForce>,
+    /// The circuits that are not closed on some node, and the backends that have failed.
+    pub down: Vec<Down>,
+    /// The latest first.
+    pub callers: Vec<NodeCaller>,
+    pub silent: Vec<Remark>,
+    pub guarding_nothing: BTreeSet<String>,
+    pub problems: Vec<Remark>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Down {
+    pub target: String,
+    pub names: Vec<String>,
+    /// For a backend, its Service.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backend_of: Option<String>,
+    /// With the reason and the time, it is that of the node which saw it first.
+    pub state: State,
+    pub reason: String,
+    pub since: String,
+    pub nodes: BTreeSet<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct NodeCaller {
+    pub node: String,
+    #[serde(flatten)]
+    pub caller: Caller,
+}
+
+/// Something that holds on some nodes.
+#[derive(Debug, Serialize)]
+pub struct Remark {
+    pub text: String,
+    pub nodes: BTreeSet<String>,
+}

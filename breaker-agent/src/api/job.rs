@@ -1,0 +1,67 @@
+//! The report on a job that ran under `exec`.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+/// What `exec --report` writes.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct JobReport {
+    /// Of this format. It rises only if a field goes or changes its meaning.
+    pub version: u32,
+    pub started: String,
+    pub ended: String,
+    /// As a shell shows it.
+    pub exit_code: u8,
+    /// Whether the hooks were on the job, and why not if they were meant to be.
+    pub guarded: bool,
+    pub problem: Option<String>,
+    pub saw_connection: bool,
+    /// Whether any upstream's circuit opened, or its callers were refused, freed or sent elsewhere.
+    pub outage: bool,
+    /// Those that failed, the earliest first.
+    pub upstreams: Vec<FailedUpstream>,
+    /// More addresses failed than are kept.
+    pub truncated: bool,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct FailedUpstream {
+    /// From the config or `--mirror`, or else as it was looked up, or else its address.
+    pub name: String,
+    /// The endpoints and the addresses that failed.
+    pub urls: Vec<String>,
+    pub addresses: Vec<SocketAddr>,
+    pub first_failure: String,
+    pub last_failure: String,
+    pub failures: u64,
+    /// Why its first circuit opened, or else its first failure.
+    pub cause: String,
+    pub opened: Option<String>,
+    pub recovered: Option<String>,
+    pub callers: Vec<Program>,
+    /// Connections.
+    pub refused: u64,
+    pub freed: u64,
+    pub steered: u64,
+    /// Requests to its proxy port.
+    pub rejected: u64,
+    pub retried: u64,
+    pub fallback: u64,
+}
+
+impl FailedUpstream {
+    /// Whether it was worse than a few failures that the job had to get over by itself.
+    pub fn is_outage(&self) -> bool {
+        let counts =
+            [self.refused, self.freed, self.steered, self.rejected, self.retried, self.fallback];
+        self.opened.is_some() || counts != [0; 6]
+    }
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Program {
+    pub command: String,
+    /// Of the last process in which it called.
+    pub pid: u64,
+}

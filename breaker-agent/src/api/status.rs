@@ -1,0 +1,234 @@
+//! The state of every circuit, and whether enforcing is safe.
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+use super::{HoldInForce, Mode, State, Who};
+
+/// `GET /api/status`
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// Whether anything at all is enforced.
+    pub enforcing: bool,
+    pub paused: bool,
+    #[serde(default)]
+    pub mode: Mode,
+    /// The config's switch that beats all others.
+    #[serde(default)]
+    pub observe_only: bool,
+    #[serde(default)]
+    pub holds: Vec<HoldInForce>,
+    /// Whether they outlast a restart.
+    #[serde(default)]
+    pub keeps_holds: bool,
+    pub version: String,
+    pub now: String,
+    pub started: String,
+    /// Why the file on disk is not the config that is running, if it is not.
+    pub config_error: Option<String>,
+    /// What keeps the agent from guarding all that it was asked to.
+    #[serde(default)]
+    pub problems: Vec<String>,
+    pub cgroup: Option<String>,
+    pub xdp: Vec<String>,
+    /// With `cgroup = "pods"`, the enrolled pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pods: Option<Vec<String>>,
+    /// Whether the admin port takes commands, given the token.
+    pub http_control: bool,
+    pub upstreams: Vec<Upstream>,
+    pub discovered: Vec<Address>,
+    /// For all the addresses that are not listed, if they can have circuits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unlisted: Option<Safety>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub services: Option<Services>,
+    /// The latest first.
+    #[serde(default)]
+    pub callers: Vec<Caller>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Upstream {
+    pub name: String,
+    pub listen: Option<SocketAddr>,
+    /// Requests that the proxy answered with 503 because no endpoint was usable.
+    pub rejected: u64,
+    pub would_reject: u64,
+    #[serde(default)]
+    pub mode: Mode,
+    #[serde(default)]
+    pub safety: Safety,
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Circuit {
+    pub state: State,
+    pub reason: String,
+    pub since: String,
+    pub retry_in_ms: Option<u64>,
+    pub forced: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub url: String,
+    /// `default` or `fallback`.
+    pub pool: String,
+    /// Whether it takes its turn now.
+    pub active: bool,
+    pub enabled: bool,
+    #[serde(flatten)]
+    pub circuit: Circuit,
+    /// What is wrong with its name, if anything.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dns: Option<String>,
+    pub addresses: Vec<Address>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Address {
+    pub address: SocketAddr,
+    /// Its Service or pod, and what the guarded programs looked up to get it, the latest first.
+    #[serde(default)]
+    pub names: Vec<String>,
+    #[serde(flatten)]
+    pub caller: Who,
+    #[serde(flatten)]
+    pub circuit: Circuit,
+    /// Whether the kernel refuses it now, for its own circuit or on behalf of its endpoints.
+    pub refusing: bool,
+    /// Whether its callers may be stopped, or are only observed.
+    #[serde(default)]
+    pub enforced: bool,
+    /// Whether the proxy prefers the name's other addresses now, since this one failed it.
+    #[serde(default)]
+    pub set_aside: bool,
+    pub refused: u64,
+    pub would_refuse: u64,
+    /// Of those, the ones that went on to succeed.
+    #[serde(default)]
+    pub would_refuse_wrongly: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backends: Option<Backends>,
+    /// Where the kernel sends its clients now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub steered_to: Option<SocketAddr>,
+    #[serde(default)]
+    pub steered: u64,
+    /// Waiting clients whose connections were cut.
+    #[serde(default)]
+    pub freed: u64,
+}
+
+/// What one pod has found out about the backends of a Service.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Backends {
+    pub total: usize,
+    /// How many its connects are steered to. With none, they are left to kube-proxy.
+    pub steered_to: usize,
+    pub failed: Vec<Backend>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Backend {
+    pub address: SocketAddr,
+    /// Its pod, if it is one.
+    pub names: Vec<String>,
+    #[serde(flatten)]
+    pub circuit: Circuit,
+}
+
+/// The Kubernetes Services that have opted in.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Services {
+    pub opted_in: usize,
+    /// Those whose backends have no circuits: the first hundred of them.
+    pub left_alone: Vec<LeftAlone>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LeftAlone {
+    pub name: String,
+    pub why: String,
+}
+
+/// Someone whose connections or requests were refused, steered or freed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Caller {
+    pub layer: Layer,
+    /// 0 if the process is not known.
+    pub pid: u64,
+    pub command: String,
+    /// A name, or else a number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cgroup: Option<String>,
+    /// The systemd service or scope that the cgroup belongs to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unit: Option<String>,
+    /// For XDP and the proxy, which see only where a client calls from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<IpAddr>,
+    #[serde(flatten)]
+    pub caller: Who,
+    /// What it dialled. For the proxy, that is the proxy's port.
+    pub address: Option<SocketAddr>,
+    /// The upstream, Service or host that the address belongs to.
+    pub names: Vec<String>,
+    pub refused: u64,
+    pub steered: u64,
+    pub freed: u64,
+    pub last: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Layer {
+    #[default]
+    Connect,
+    Xdp,
+    Proxy,
+}
+
+/// `GET /api/report`
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Report {
+    /// The counts go back this far.
+    pub since: String,
+    pub now: String,
+    /// The worst of those that are only observed.
+    pub verdict: Verdict,
+    pub upstreams: Vec<Safety>,
+}
+
+/// What enforcing would have done to one upstream, or to the discovered addresses.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Safety {
+    pub name: String,
+    pub mode: Mode,
+    pub verdict: Verdict,
+    pub stopped: u64,
+    pub would_stop: u64,
+    /// Of those that would have been stopped, the ones that went on to succeed.
+    pub succeeded: u64,
+    /// And the ones whose end nobody saw, since XDP only forwards them.
+    pub unseen: u64,
+    pub summary: String,
+}
+
+/// Ordered from best to worst.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// It is enforced already, so there is nothing to judge.
+    #[default]
+    Enforcing,
+    Safe,
+    Doubtful,
+    Unsafe,
+}

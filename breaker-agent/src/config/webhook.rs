@@ -1,0 +1,40 @@
+//! The URL that transitions are posted to. Its path and query are often the secret, so no message
+//! repeats any part of it.
+
+use hyper::http::uri::PathAndQuery;
+use toml::Spanned;
+
+use super::{Environment, Location, Scheme, document::Problem, forward_proxy::ForwardProxy};
+
+#[derive(Clone, PartialEq)]
+pub struct Webhook {
+    /// Its host and credentials, without the path.
+    pub server: Location,
+    pub path: PathAndQuery,
+    /// The company's proxy, if the server is reached through one.
+    pub via: Option<Box<Location>>,
+}
+
+impl std::fmt::Debug for Webhook {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Webhook(..)")
+    }
+}
+
+pub fn resolve(place: &Spanned<String>, environment: &Environment) -> Result<Webhook, Problem> {
+    let text = environment
+        .expand(place.get_ref().trim(), str::to_owned)
+        .map_err(|why| Problem::at(place, why))?;
+    let parse = || {
+        let url = url::Url::parse(&text).ok()?;
+        let (server, path) = (&url[..url::Position::BeforePath], &url[url::Position::BeforePath..]);
+        let server = Location::parse(server, &Environment::default()).ok();
+        let server = server.filter(|it| it.scheme != Scheme::Tcp)?;
+        let via = ForwardProxy::of(environment, &mut Vec::new());
+        let via = via.and_then(|proxy| proxy.for_endpoint(&server));
+        Some(Webhook { path: path.parse().ok()?, server, via })
+    };
+    parse().ok_or_else(|| {
+        Problem::at(place, "that is no http or https URL; write \"https://hooks.example.com/path\"")
+    })
+}

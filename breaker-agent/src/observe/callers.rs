@@ -1,0 +1,94 @@
+//! Who was refused, steered or freed, at each layer.
+
+use std::{collections::HashMap, ffi::CStr, net::SocketAddr};
+
+use breaker_common::Process;
+use nix::unistd::{Uid, User};
+
+use crate::{
+    api::{self, Layer},
+    routes::Listed,
+    snapshot::{Caller, Snapshot},
+};
+
+const SHOWN: usize = 50;
+
+/// The latest callers of the addresses that are meant, and of these upstreams' proxy ports.
+pub fn callers<'a>(
+    snapshot: &Snapshot,
+    is_meant: impl Fn(SocketAddr) -> bool,
+    upstreams: impl Iterator<Item = &'a Listed>,
+) -> Vec<api::Caller> {
+    let all = snapshot.kernel.iter().flat_map(|kernel| &kernel.callers);
+    let mut direct: Vec<_> = all.filter(|it| is_meant(it.address)).collect();
+    direct.sort_by_key(|it| std::cmp::Reverse(it.last));
+    let mut users = HashMap::new();
+    let direct =
+        direct.into_iter().take(SHOWN).map(|it| (it.last, describe(snapshot, it, &mut users)));
+    let proxied = upstreams.flat_map(|Listed { upstream, config, .. }| {
+        upstream.counters.rejected.all().into_iter().map(|(source, refused, last)| {
+            let (address, names) = (upstream.port(), vec![config.name.clone()]);
+            (
+                last,
+                api::Caller {
+                    layer: Layer::Proxy,
+                    source: Some(source),
+                    address,
+                    names,
+                    refused,
+                    ..Default::default()
+                },
+            )
+        })
+    });
+    let mut all: Vec<_> = direct.chain(proxied).collect();
+    all.sort_by_key(|(last, _)| std::cmp::Reverse(*last));
+    let stamp = |(last, caller)| api::Caller { last: snapshot.moment.stamp(last), ..caller };
+    all.into_iter().take(SHOWN).map(stamp).collect()
+}
+
+fn describe(snapshot: &Snapshot, caller: &Caller, users: &mut HashMap<u64, String>) -> api::Caller {
+    let Caller {
+        address,
+        scope,
+        process: Process { pid, user, cgroup, command },
+        source,
+        tally,
+        ..
+    } = *caller;
+    let command = CStr::from_bytes_until_nul(bytemuck::bytes_of(&command)).unwrap_or_default();
+    // A pod's users are not those of the agent's own container.
+    let name_user = || {
+        let account = (!snapshot.condition.attachment.per_pod)
+            .then(|| User::from_uid(Uid::from_raw(user as u32)));
+        account.and_then(Result::ok).flatten().map_or(user.to_string(), |it| it.name)
+    };
+    let path = snapshot.cgroups.get(&cgroup).cloned().flatten();
+    let owner = snapshot.catalog.owner(snapshot.tables.endpoints_at(address));
+    let upstream = owner.and_then(|it| snapshot.catalog.upstream(it.upstream_id));
+    api::Caller {
+        layer: if source.is_some() { Layer::Xdp } else { Layer::Connect },
+        pid,
+        command: command.to_string_lossy().into_owned(),
+        user: (cgroup != 0).then(|| users.entry(user).or_insert_with(name_user).clone()),
+        unit: path.as_deref().and_then(unit_of).map(String::from),
+        cgroup: path,
+        source,
+        caller: snapshot.pods.who(scope),
+        address: Some(address),
+        names: upstream
+            .map(|it| it.config.name.clone())
+            .into_iter()
+            .chain(snapshot.names_of(address))
+            .collect(),
+        refused: tally.refused,
+        steered: tally.steered,
+        freed: tally.freed,
+        last: String::new(),
+    }
+}
+
+/// The innermost, since a user's own units lie inside `user@1000.service`.
+fn unit_of(cgroup: &str) -> Option<&str> {
+    cgroup.rsplit('/').find(|it| it.ends_with(".service") || it.ends_with(".scope"))
+}
