@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 const DRIVER: &str = "127.0.0.1:9515";
 pub const TAB: &str = "\u{e004}";
 pub const ENTER: &str = "\u{e007}";
+pub const ESCAPE: &str = "\u{e00c}";
 
 /// The lab ends the browser, which is in its cgroup.
 pub struct Browser {
@@ -35,12 +36,19 @@ impl Browser {
         let session = post("/session", &json!({"capabilities": {"alwaysMatch": options}}));
         let browser =
             Self { session: session["sessionId"].as_str().unwrap().into(), _driver: driver };
-        browser.devtools(
-            "Emulation.setDeviceMetricsOverride",
-            json!({"width": 1360, "height": 860, "deviceScaleFactor": 1, "mobile": false}),
-        );
-        browser.command("url", json!({"url": url}));
+        browser.resize(1360, 900);
+        browser.go(url);
         browser
+    }
+
+    pub fn go(&self, url: &str) {
+        self.command("url", json!({"url": url}));
+    }
+
+    pub fn resize(&self, width: u32, height: u32) {
+        let metrics =
+            json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
+        self.devtools("Emulation.setDeviceMetricsOverride", metrics);
     }
 
     #[track_caller]
@@ -64,6 +72,73 @@ impl Browser {
             "[...document.querySelectorAll({selector:?})].some((e) => e.checkVisibility() && {parts:?}.every((p) => e.innerText.includes(p)))"
         );
         until(&format!("{selector} shows {parts:?}"), || self.evaluate(&found) == true);
+    }
+
+    pub fn text(&self, selector: &str) -> String {
+        self.evaluate(&format!("document.querySelector({selector:?})?.innerText ?? ''"))
+            .as_str()
+            .unwrap()
+            .into()
+    }
+
+    /// Moves the pointer onto the first element that `selector` finds, and returns where that is.
+    #[track_caller]
+    pub fn point_at(&self, selector: &str) -> Value {
+        self.await_text(selector, &[]);
+        self.evaluate(&format!(
+            "document.querySelector({selector:?}).scrollIntoView({{block: 'nearest'}})"
+        ));
+        let middle = self.middle_of(selector);
+        self.pointer(json!([{"type": "pointerMove", "x": middle[0], "y": middle[1]}]));
+        middle
+    }
+
+    pub fn middle_of(&self, selector: &str) -> Value {
+        let middle = "((box) => [box.x + box.width / 2, box.y + box.height / 2].map(Math.round))";
+        self.evaluate(&format!(
+            "{middle}(document.querySelector({selector:?}).getBoundingClientRect())"
+        ))
+    }
+
+    /// Wherever the pointer is.
+    pub fn click(&self) {
+        self.pointer(
+            json!([{"type": "pointerDown", "button": 0}, {"type": "pointerUp", "button": 0}]),
+        );
+    }
+
+    #[track_caller]
+    pub fn click_on(&self, selector: &str) {
+        self.point_at(selector);
+        self.click();
+    }
+
+    fn pointer(&self, actions: Value) {
+        self.command(
+            "actions",
+            json!({"actions": [{"type": "pointer", "id": "mouse", "actions": actions}]}),
+        );
+    }
+
+    /// Has axe look at the page as it is now, in light and in dark, and takes a picture of each.
+    #[track_caller]
+    pub fn check(&self, name: &str) {
+        let axe = fs::read_to_string(variable("AXE")).unwrap();
+        self.devtools("Runtime.evaluate", json!({"expression": axe}));
+        for scheme in ["dark", "light"] {
+            self.set_scheme(scheme);
+            self.screenshot(&format!("{name}-{scheme}"));
+            let found = self.evaluate(
+                "axe.run({preload: false}).then((it) => [it.passes.length, it.violations.map((it) => [it.id, it.nodes[0].html, it.nodes[0].failureSummary])])",
+            );
+            assert!(
+                found[0].as_u64() > Some(10) && found[1] == json!([]),
+                "{name}, {scheme}: {found:#}"
+            );
+        }
+        let overflowing = "[...document.querySelectorAll('body *:not(thead *, rect)')]
+            .filter((e) => e.getBoundingClientRect().right > document.documentElement.clientWidth + 1).map((e) => e.outerHTML.slice(0, 99))";
+        assert_eq!(self.evaluate(overflowing), json!([]), "{name} is wider than the window");
     }
 
     pub fn press(&self, keys: &str) {
@@ -97,7 +172,7 @@ impl Browser {
         );
     }
 
-    pub fn screenshot(&self, name: &str) {
+    fn screenshot(&self, name: &str) {
         let picture = self.devtools("Page.captureScreenshot", json!({}));
         let path = Path::new(&variable("SCREENSHOTS")).join(name).with_extension("png");
         fs::write(path, BASE64_STANDARD.decode(picture["data"].as_str().unwrap()).unwrap())
@@ -107,5 +182,14 @@ impl Browser {
     /// Exceptions, failed loads and breaches of the content security policy, since the last call.
     pub fn errors(&self) -> Value {
         self.command("se/log", json!({"type": "browser"}))
+    }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.screenshot("failure");
+            eprintln!("--- the page:\n{}\n{}", self.text("body"), self.errors());
+        }
     }
 }

@@ -112,7 +112,7 @@ fn pause_stops_nothing_and_forgets_nothing() {
     let server = Server::start(A);
     let agent = lab.agent(&Lab::proxied(&[&server.url], "reset_timeout = 3600", ""));
     statuses(&["/status/500"; 3]);
-    assert_contains!(agent.cli(&["pause"]), "enabled = false");
+    assert_contains!(agent.cli(&["pause"]), "set admin.state_file");
     assert_eq!(
         (lab.dial(A), proxy_get("/").status, agent.metric("breaker_enforcing", &[])),
         (Dial::Connected, 200, 0.0)

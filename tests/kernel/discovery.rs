@@ -137,23 +137,6 @@ fn with_no_config_a_lone_curl_at_a_black_hole_fails_long_before_the_kernel_gives
     assert_contains!(errors, "5 failures in a row, last: connect timeout");
 }
 
-#[test]
-fn a_download_from_an_unlisted_server_that_has_vanished_is_freed() {
-    let lab = Lab::new();
-    let config = discovering("stall_timeout = 3\nconnect_timeout = 1", "");
-    let agent = lab.agent_with(&config, Launch::Root, |_| {});
-    let server = Echo::start(A);
-    let mut curl = Process::captured(lab.guarded("curl").args(["-sS", "--http0.9", A]));
-    until("curl has connected", || server.connections() == 1);
-    // By then it has sent its request, and only reads.
-    std::thread::sleep(ms(1_000));
-    lab.black_hole(A);
-    // Under emulation a scan of the sockets is slow, so the agent makes few.
-    until_within(PATIENCE * 4, "curl has ended", || curl.has_ended());
-    assert_contains!(curl.finish(), "Connection timed out");
-    until("it is counted", || agent.address(A)["freed"] == 1);
-}
-
 /// Not run under emulation, where it would take minutes.
 mod scan {
     use super::*;

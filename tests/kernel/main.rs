@@ -1,17 +1,20 @@
 //! The real binary on the real kernel. Each test has a network namespace and cgroups of its own.
 
 mod access;
+mod callers;
 mod circuit;
 mod control;
 mod discovery;
 mod exec;
 mod harm;
+mod holds;
 mod hooks;
 mod http1;
 mod http2;
 mod learnt_names;
 mod limits;
 mod mirrors;
+mod modes;
 mod names;
 mod pools;
 mod privileges;
@@ -26,6 +29,7 @@ mod stalls;
 mod steering;
 mod tls;
 mod troubles;
+mod webhook;
 mod xdp;
 
 const A: &str = "192.0.2.10:80";

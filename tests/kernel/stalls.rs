@@ -249,3 +249,20 @@ fn a_container_with_its_own_network_has_its_writers_and_readers_freed() {
     clients.iter_mut().rev().for_each(|it| assert_contains!(it.finish(), "Connection timed out"));
     assert_eq!(agent.address(SERVER)["state"], "closed");
 }
+
+#[test]
+fn a_download_from_an_unlisted_server_that_has_vanished_is_freed() {
+    let lab = Lab::new();
+    let config = discovering("stall_timeout = 3\nconnect_timeout = 1", "");
+    let agent = lab.agent_with(&config, Launch::Root, |_| {});
+    let server = Echo::start(A);
+    let mut curl = Process::captured(lab.guarded("curl").args(["-sS", "--http0.9", A]));
+    until("curl has connected", || server.connections() == 1);
+    // By then it has sent its request, and only reads.
+    std::thread::sleep(ms(1_000));
+    lab.black_hole(A);
+    // Under emulation a scan of the sockets is slow, so the agent makes few.
+    until_within(PATIENCE * 4, "curl has ended", || curl.has_ended());
+    assert_contains!(curl.finish(), "Connection timed out");
+    until("it is counted", || agent.address(A)["freed"] == 1);
+}

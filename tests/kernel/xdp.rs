@@ -71,6 +71,9 @@ fn probes_trip_and_close_a_pure_gateways_circuits() {
     agent.await_state(1, "open");
     assert_eq!(gateway.dial_both(), [Dial::Refused; 2]);
     assert_eq!(agent.metric("breaker_rejections_total", &["layer=xdp"]), 2.0);
+    for (target, source) in [(SERVER4, "10.9.1.2"), (SERVER6, "fd09:1::2")] {
+        assert_contains!(agent.cli(&["status", target]), format!("{source} (XDP)"));
+    }
 
     gateway.server.run(|| [SERVER4, SERVER6].map(|target| gateway.lab.heal(target)));
     until("clients get through", || gateway.dial_both() == [Dial::Connected; 2]);

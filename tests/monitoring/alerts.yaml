@@ -82,3 +82,50 @@ tests:
             exp_annotations:
               summary: The agent on node1 misses failures, so circuits open late
               description: Look for a port scan, a CPU limit or a memory limit. No healthy traffic is stopped.
+
+  - name: an agent that stops answering fires, and another program that does is not ours to report
+    interval: 1m
+    input_series:
+      - {series: 'up{job="nodes", instance="node1"}', values: 1 1 0x30}
+      - {series: 'breaker_enforcing{job="nodes", instance="node1"}', values: 1 1 stale}
+      - {series: 'up{job="breaker/breaker-agent", instance="never started"}', values: 0x30}
+      - {series: 'up{job="nodes", instance="restarted"}', values: 1 0 1x30}
+      - {series: 'breaker_enforcing{job="nodes", instance="restarted"}', values: 1 _ 1x30}
+      - {series: 'up{job="database", instance="node1"}', values: 1 0x30}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: BreakerAgentDown}
+      - eval_time: 20m
+        alertname: BreakerAgentDown
+        exp_alerts:
+          - exp_labels: {severity: warning, job: nodes, instance: node1}
+            exp_annotations:
+              summary: The agent on node1 has not answered for 5 minutes
+              description: If it is not running, nothing there is guarded, and its proxy ports are closed.
+          - exp_labels: {severity: warning, job: breaker/breaker-agent, instance: never started}
+            exp_annotations:
+              summary: The agent on never started has not answered for 5 minutes
+              description: If it is not running, nothing there is guarded, and its proxy ports are closed.
+
+  - name: a discovered circuit or a backend that stays down fires, and a short outage does not
+    interval: 1m
+    input_series:
+      - {series: 'breaker_discovered_addresses{instance="node1", state="open"}', values: 0 1 0 1 1 0 1x10}
+      - {series: 'breaker_discovered_addresses{instance="blip", state="open"}', values: 0 1 1 1 0x20}
+      - {series: 'breaker_discovered_addresses{instance="blip", state="half_open"}', values: 0 0 0 0 1x20}
+      - {series: 'breaker_failed_backends{instance="node1"}', values: 0 1x20}
+      - {series: 'breaker_failed_backends{instance="blip"}', values: 0 1 1 0x20}
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: BreakerDiscoveredCircuitOpen
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: node1, state: open}
+            exp_annotations:
+              summary: An address that node1 has discovered has been down for 10 minutes
+              description: Run `breaker-agent status` there, or `kubectl breaker status`.
+      - eval_time: 7m
+        alertname: BreakerBackendDown
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: node1}
+            exp_annotations:
+              summary: A Service has had a ready backend that pods on node1 cannot reach for 5 minutes
+              description: "`kubectl breaker status` names it. Replace it, or mend the network or the policy in between."

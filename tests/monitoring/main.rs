@@ -1,4 +1,4 @@
-//! The metrics, the alert rules and the Grafana dashboard, as promtool sees them.
+//! The metrics, the alert rules and the Grafana dashboard, as Prometheus sees them.
 
 use std::{collections::BTreeSet, fs, process::Command};
 
@@ -50,24 +50,75 @@ fn the_alert_rules_pass_their_unit_tests() {
     );
 }
 
-#[test]
-fn every_grafana_query_parses() {
+/// The dashboard's queries, with its variables as Grafana fills them in when "All" is chosen.
+fn grafana_queries() -> Vec<(String, String)> {
     let dashboard: Value = serde_json::from_str(&read("deploy/monitoring/grafana.json")).unwrap();
-    let targets = dashboard["panels"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .flat_map(|panel| panel["targets"].as_array().unwrap());
-    let rule = |target: &Value| json!({"record": "query", "expr": target["expr"].as_str().unwrap().replace("$__rate_interval", "1m")});
-    let rules: Vec<_> = targets.map(rule).collect();
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, json!({"groups": [{"name": "grafana", "rules": rules}]}).to_string()).unwrap();
-    let report =
-        succeed(Command::new("promtool").args(["check", "rules", "--lint=none"]).arg(file.path()));
-    assert!(
-        rules.len() > 10 && report.contains(&format!("{} rules found", rules.len())),
-        "{report}"
+    let mut queries = Vec::new();
+    for panel in dashboard["panels"].as_array().unwrap() {
+        for target in panel["targets"].as_array().unwrap() {
+            let query = target["expr"].as_str().unwrap().replace("$__rate_interval", "1m");
+            let query = query.replace("$instance", ".*").replace("$upstream", ".*");
+            queries.push((panel["title"].as_str().unwrap().into(), query));
+        }
+    }
+    queries
+}
+
+#[test]
+fn after_an_outage_every_grafana_query_has_data_and_every_panel_shows_the_outage() {
+    const PROMETHEUS: &str = "127.0.0.1:9090";
+    const UNLISTED: &str = "192.0.2.12:80";
+    let lab = Lab::new();
+    let (server, observed) = (Server::start("192.0.2.10:80"), "192.0.2.11:80");
+    let config = Lab::proxied(
+        &[&server.url],
+        "reset_timeout = 3600",
+        "probe = { interval = 0.5, timeout = 0.3 }",
+    ) + &format!(
+        "[upstreams.staged]\nendpoints = ['{observed}']\n[circuit_breaker.overrides.staged]\nenabled = false\n[kernel]\ndiscover = true"
     );
+    let agent = lab.agent(&config);
+    let scrapes = json!({"scrape_configs": [{"job_name": "agent", "scrape_interval": "1s", "static_configs": [{"targets": [Agent::ADMIN]}]}]});
+    let mut command = Command::new("prometheus");
+    command.arg("--config.file").arg(lab.write("prometheus.yaml", scrapes.to_string()));
+    command.arg("--storage.tsdb.path").arg(lab.path("data")).args([
+        "--web.listen-address",
+        PROMETHEUS,
+        "--log.level=error",
+    ]);
+    let _prometheus = Process::serve(&mut command, PROMETHEUS);
+    let values = |query: &str| -> Vec<f64> {
+        let (_, output, _) = run(Command::new("promtool").args([
+            "query",
+            "instant",
+            "-o",
+            "json",
+            &format!("http://{PROMETHEUS}"),
+            query,
+        ]));
+        let series: Vec<Value> = serde_json::from_str(&output).unwrap_or_default();
+        series
+            .iter()
+            .map(|it| it["value"][1].as_str().unwrap().parse().unwrap())
+            .filter(|it: &f64| it.is_finite())
+            .collect()
+    };
+    until("the agent has been scraped", || !values("breaker_enforcing").is_empty());
+
+    assert_eq!(proxy_get("/").status, 200);
+    for target in ["192.0.2.10:80", observed, UNLISTED] {
+        lab.fail(target, 3);
+        agent.await_address(target, "open");
+        lab.dial(target);
+    }
+    agent.rewrite("[broken");
+    let queries = grafana_queries();
+    assert!(queries.len() > 10);
+    for (panel, query) in &queries {
+        until(&format!("{query} has data"), || !values(query).is_empty());
+        let own = || queries.iter().filter(|it| it.0 == *panel).flat_map(|it| values(&it.1));
+        until(&format!("{panel:?} is not all zeros"), || own().any(|value| value > 0.0));
+    }
 }
 
 #[test]

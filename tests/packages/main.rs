@@ -52,6 +52,8 @@ fn the_deb_runs_the_main_job() {
     let prefix = install_deb(&lab).join("usr");
     has_its_extras(&prefix);
     runs_the_main_job(&lab, &prefix.join("bin/breaker-agent"));
+    let plugin = prefix.join("bin/kubectl-breaker");
+    assert_contains!(sh(&format!("{plugin:?} --help")), "kubectl breaker status");
 }
 
 #[test]

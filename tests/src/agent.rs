@@ -133,6 +133,11 @@ impl Agent {
         get(ADMIN, "/api/status").json()
     }
 
+    /// All that is known about one target.
+    pub fn explain(&self, target: &str) -> Value {
+        serde_json::from_str(&self.cli(&["status", target, "--json"])).unwrap()
+    }
+
     /// An endpoint of the first upstream.
     pub fn endpoint(&self, index: usize) -> Value {
         self.status()["upstreams"][0]["endpoints"][index].take()

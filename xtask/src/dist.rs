@@ -64,11 +64,13 @@ fn package(sh: &Shell, architecture: Architecture, output: &Path) -> Result<()> 
 
 fn fill(sh: &Shell, binary: &Path, prefix: &Path) -> Result<()> {
     copy(sh, binary, &prefix.join("bin"))?;
+    std::os::unix::fs::symlink("breaker-agent", prefix.join("bin/kubectl-breaker"))?;
     copy(sh, "deploy/systemd/breaker-agent.service".as_ref(), &prefix.join("lib/systemd/system"))?;
     let docs = prefix.join("share/doc/breaker-agent");
     for file in ["README.md", "LICENSE-MIT", "LICENSE-APACHE", "deploy/systemd/breaker.toml"] {
         copy(sh, file.as_ref(), &docs)?;
     }
+    sh.copy_file("breaker-agent/dashboard/vendor/LICENSE", docs.join("LICENSE-preact"))?;
     cmd!(sh, "cp -r docs examples {docs}").quiet().run()?;
     let binary = portable::agent(sh, Architecture::HOST)?;
     let pages = sh.create_dir(prefix.join("share/man/man1"))?;

@@ -40,6 +40,8 @@ pub const AMD64: &[Boot] = &[
             "privileges::doctor_sees",
             "an_mptcp_socket",
             "discovery::a_released_handshake",
+            "callers::",
+            "stalls::a_download_from_an_unlisted",
             "stalls::a_stalled_write",
             "stalls::a_connection_that_answers",
         ],
@@ -61,7 +63,7 @@ pub const ARM64: &[Boot] = &[Boot {
 }];
 
 /// The modules of the kernel tests that are about the kernel. The rest are about HTTP.
-const SUITES: [&str; 13] = [
+const SUITES: [&str; 15] = [
     "hooks::",
     "discovery::",
     "xdp::",

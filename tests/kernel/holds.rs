@@ -1,0 +1,157 @@
+//! Pauses and forced states: their ends, their reasons, and the file in which they outlast the agent.
+
+use std::fs;
+
+use breaker_tests::*;
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::{A, B};
+
+/// The folder is made as a service manager would make it, for whichever user the agent runs as.
+fn config(lab: &Lab, endpoints: &[&str]) -> String {
+    sh(&format!("install -d -m 777 {:?}", lab.path("state")));
+    Lab::direct(endpoints, "reset_timeout = 3600", "")
+        + "[admin]\nstate_file = 'state/holds.json'\n"
+}
+
+fn crash(mut agent: Agent) {
+    agent.process.signal(Signal::SIGKILL);
+    agent.process.wait();
+}
+
+#[test]
+fn a_pause_and_a_force_outlast_a_crash_with_their_end_reason_and_giver() {
+    let (lab, _servers) = (Lab::new(), [A, B].map(Server::start));
+    let config = config(&lab, &[A]);
+    let agent = lab.agent(&config);
+    let force = ["force", "open", "web", "--for", "1h", "--reason", "disk swap"];
+    let answer = succeed(agent.command(&force).env("SUDO_USER", "oncall"));
+    assert_eq!(answer.trim(), "web is forced open for 1h");
+    agent.cli(&["force", "open", B]);
+    agent.cli(&["pause"]);
+    let stored = |mut hold: Value| (hold["ends_in_ms"].take().as_u64(), hold);
+    let (left, given) = stored(agent.status()["holds"][0].take());
+    assert_eq!((&given["by"], &given["reason"]), (&json!("oncall"), &json!("disk swap")));
+
+    crash(agent);
+    let agent = lab.agent(&config);
+    let (left_later, restored) = stored(agent.status()["holds"][0].take());
+    assert_eq!(restored, given);
+    assert!(Some(0) < left_later && left_later < left);
+    assert_eq!((agent.status()["paused"].take(), lab.dial(A)), (json!(true), Dial::Connected));
+    assert_contains!(agent.cli(&["status"]), "web is forced open for 1h (by oncall: disk swap)");
+    assert_contains!(agent.cli(&["status", A]), "ends in 59m");
+    agent.cli(&["resume"]);
+    agent.cli(&["reset", B]);
+
+    crash(agent);
+    let _agent = lab.agent(&config);
+    assert_eq!([lab.dial(A), lab.dial(B)], [Dial::Refused, Dial::Connected]);
+}
+
+#[test]
+fn a_hold_ends_on_time_and_events_has_its_start_and_its_end() {
+    let (lab, _server) = (Lab::new(), Server::start(A));
+    let config = config(&lab, &[A]);
+    let agent = lab.agent(&config);
+    agent.cli(&["force", "open", "web", "--for", "5s"]);
+    agent.cli(&["pause", "--for", "2s", "--reason", "a look"]);
+    assert_eq!(lab.dial(A), Dial::Connected);
+    until("the pause is over", || lab.dial(A) == Dial::Refused);
+    until("the force is over", || lab.dial(A) == Dial::Connected);
+    let events = agent.cli(&["events"]);
+    for part in [
+        "web is forced open for 5s",
+        "nothing is refused or rejected for 2s (by root: a look)",
+        "resumed, since the time is up",
+        "web is no longer forced open, since the time is up",
+    ] {
+        assert_contains!(events, part);
+    }
+    crash(agent);
+    assert_eq!(lab.agent(&config).status()["holds"], json!([]));
+}
+
+#[test]
+fn a_file_that_cannot_be_read_is_kept_aside_and_the_agent_starts_paused() {
+    let lab = Lab::new();
+    let config = config(&lab, &[A]);
+    for (content, why) in [
+        (&b"{\"version\": 1, \"holds\": [{\"sta"[..], "EOF while parsing"),
+        (b"", "EOF while parsing"),
+        (b"\xff\xfe{", "valid UTF-8"),
+        (b"{\"version\": 2}", "format version 2"),
+    ] {
+        sh(&format!("rm -f {:?}/*", lab.path("state")));
+        lab.write("state/holds.json", content);
+        let agent = lab.agent(&config);
+        assert_eq!(agent.status()["paused"], true);
+        assert_contains!(agent.status()["problems"], why);
+        assert_eq!(agent.metric("breaker_degraded", &["part=state_file"]), 1.0);
+        let aside = sh(&format!("ls {:?}/holds.json.unreadable-*", lab.path("state")));
+        assert_eq!(fs::read(aside.trim()).unwrap(), content);
+
+        crash(agent);
+        let agent = lab.agent(&config);
+        assert_eq!(agent.status()["paused"], true, "a second start must not undo the pause");
+        agent.cli(&["resume"]);
+        assert_eq!(
+            (agent.status()["enforcing"].take(), agent.status()["problems"].take()),
+            (json!(true), json!([]))
+        );
+    }
+}
+
+/// Every later release has to read this.
+#[test]
+fn a_file_of_version_1_is_read_also_as_an_editor_saves_it() {
+    let (lab, _server) = (Lab::new(), Server::start(A));
+    let config = config(&lab, &[A]);
+    let file = r#"{"version": 1, "holds": [
+        {"state": "open", "target": "web", "circuits": ["web:192.0.2.10:80"], "since": "2026-01-01T00:00:00Z",
+         "until": "2999-01-01T00:00:00Z", "reason": "retired", "by": "oncall"},
+        {"state": "paused", "since": "2026-01-01T00:00:00Z", "until": "2026-01-01T01:00:00Z", "reason": null, "by": null}]}"#;
+    lab.write("state/holds.json", format!("\u{feff}{}", file.replace('\n', "\r\n")));
+    let agent = lab.agent(&config);
+    assert_eq!(
+        (lab.dial(A), agent.status()["holds"].as_array().unwrap().len()),
+        (Dial::Refused, 1)
+    );
+}
+
+#[test]
+fn on_a_full_disk_a_pause_takes_effect_and_the_old_file_stays_whole() {
+    let (lab, _server) = (Lab::new(), Server::start(A));
+    let (config, folder) = (config(&lab, &[A]), lab.path("state"));
+    sh(&format!("mount -t tmpfs -o size=16k state {folder:?}"));
+    let agent = lab.agent(&config);
+    agent.cli(&["force", "open", "web"]);
+    let before = fs::read(folder.join("holds.json")).unwrap();
+    fs::write(folder.join("filler"), [0; 1 << 16]).unwrap_err();
+    assert_contains!(agent.cli(&["pause"]), "No space left on device");
+    assert_eq!(
+        (lab.dial(A), fs::read(folder.join("holds.json")).unwrap()),
+        (Dial::Connected, before)
+    );
+    drop(agent);
+    sh(&format!("umount {folder:?}"));
+}
+
+#[test]
+fn a_hold_waits_for_its_upstream_to_return_and_can_be_lifted_meanwhile() {
+    let (lab, _servers) = (Lab::new(), [A, B].map(Server::start));
+    let agent = lab.agent(&config(&lab, &[A]));
+    agent.cli(&["force", "open", "web"]);
+    agent.reload(&config(&lab, &[B]));
+    assert_eq!(
+        [lab.dial(A), lab.dial(B)],
+        [Dial::Connected; 2],
+        "it holds only what it was given for"
+    );
+    agent.reload(&config(&lab, &[A, B]));
+    assert_eq!([lab.dial(A), lab.dial(B)], [Dial::Refused, Dial::Connected]);
+    agent.reload(&config(&lab, &[A]).replace("upstreams.web", "upstreams.other"));
+    assert_contains!(agent.cli(&["reset", "WEB"]), "no longer forced");
+    assert_eq!(agent.status()["holds"], json!([]));
+}
