@@ -50,3 +50,28 @@ fn values_that_cannot_work_are_refused() {
         assert_contains!(output, complaint);
     }
 }
+
+#[test]
+fn a_feature_that_is_off_takes_no_right() {
+    let rights = [
+        ("config.kubernetes.services=false", "resources: [services]"),
+        ("config.kubernetes.services=false", "resources: [endpointslices]"),
+        ("config.kubernetes.modes=false", "resources: [namespaces]"),
+        ("config.kubernetes.events=false", "resources: [events]"),
+        ("holds.enabled=false", "resources: [configmaps]"),
+    ];
+    for (setting, right) in rights {
+        assert_contains!(helm("template", &[]).1, right);
+        let (code, manifest) = helm("template", &[setting]);
+        assert!(code == 0 && !manifest.contains(right), "{setting}: {manifest}");
+    }
+}
+
+/// `helm upgrade --reuse-values` leaves out the defaults of values that are new.
+#[test]
+fn the_values_of_an_earlier_release_still_render_and_grant_nothing_new() {
+    let (code, manifest) =
+        helm("template", &["holds=null", "seLinuxOptions=null", "config.kubernetes=null"]);
+    assert_eq!(code, 0, "{manifest}");
+    assert_eq!(manifest.matches("resources: [").count(), 1, "{manifest}");
+}

@@ -1,19 +1,30 @@
-//! A cluster of one test's own, from `node.sh`.
+//! A cluster of one test's own.
 
-use std::{fs, process::Command, time::Duration};
+use std::{collections::BTreeMap, ops::Deref, os::unix::fs::symlink, time::Duration};
 
-use breaker_tests::{
-    Dial, Host, Server, repository, run, sh, succeed, together, until_within, variable,
-};
+use breaker_tests::{Dial, Host, Server, repository, sh, together, until_within, variable};
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-/// A web server on the node, outside every pod.
+use crate::node::Node;
+
+/// A web server on the first node, outside every pod.
 pub const SERVER: &str = "192.0.2.10:80";
+/// For `kubectl exec` and `kubectl rollout`.
+pub const AGENT: &str = "-n breaker daemonset/breaker-agent";
+pub const SLEEP: &str = "sleep 3600";
 
+/// It stands for its first node, too, which has the control plane.
 pub struct Cluster {
-    files: TempDir,
-    node: Option<(Host, Server)>,
+    _server: Server,
+    pub nodes: Vec<Node>,
+}
+
+impl Deref for Cluster {
+    type Target = Node;
+
+    fn deref(&self) -> &Node {
+        &self.nodes[0]
+    }
 }
 
 /// Kubernetes takes its time.
@@ -27,69 +38,81 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 
 impl Cluster {
     pub fn start() -> Self {
-        let files = tempfile::Builder::new().prefix("breaker-k8s-").tempdir().unwrap();
-        let mut cluster = Self { files, node: None };
-        succeed(&mut cluster.script(&["up", &variable("BREAKER_IMAGE")]));
-        let node = Host::of_process(succeed(&mut cluster.script(&["pid"])).trim());
-        let server = node.run(|| {
+        Self::with(&[])
+    }
+
+    /// `node.sh` explains the `variables`.
+    pub fn with(variables: &[(&str, &str)]) -> Self {
+        let node = Node::start(variables);
+        symlink(variable("BREAKER_BIN"), node.path("bin/kubectl-breaker")).unwrap();
+        let server = Host::of_process(&node.pid()).run(|| {
             sh("ip address add 192.0.2.10/32 dev lo");
             Server::start(SERVER)
         });
-        cluster.node = Some((node, server));
+        Self { _server: server, nodes: vec![node] }
+    }
+
+    pub fn of_two_nodes() -> Self {
+        let mut cluster = Self::start();
+        cluster.add_node();
         cluster
     }
 
-    fn script(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(repository("tests/kubernetes/node.sh"));
-        command.args(arguments).env("K8S_DIR", self.files.path());
-        for name in ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"] {
-            command.env_remove(name);
-        }
-        command
+    pub fn add_node(&mut self) {
+        let first = self.path("").display().to_string();
+        self.nodes.push(Node::start(&[("K8S_JOIN", &first)]));
     }
 
-    fn command(&self, line: &str) -> Command {
-        self.script(&["run", "sh", "-ec", line])
+    /// Installs or upgrades the chart, with these values, and does not wait for its pods.
+    pub fn helm(&self, values: &Value) {
+        self.sh(&format!(
+            "helm upgrade --install breaker-agent {} -n breaker --create-namespace -f {}",
+            repository("deploy/helm/breaker-agent").display(),
+            self.write("values.json", &values.to_string()),
+        ));
     }
 
-    /// Runs a shell line on the node. It has to succeed.
+    pub fn install(&self, values: &Value) {
+        self.helm(values);
+        self.await_agents();
+    }
+
+    /// Waits until each node has an agent of the newest kind, and no other.
+    pub fn await_agents(&self) {
+        self.sh(&format!("kubectl rollout status {AGENT} --timeout=120s"));
+        eventually("each node has one agent", || {
+            self.sh("kubectl get pods -n breaker -o name").lines().count() == self.nodes.len()
+        });
+    }
+
+    /// What a command prints, as JSON.
     #[track_caller]
-    pub fn sh(&self, line: &str) -> String {
-        succeed(&mut self.command(line))
+    pub fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.sh(line)).unwrap()
     }
 
-    /// What it prints, whether it succeeds or not.
-    pub fn attempt(&self, line: &str) -> String {
-        let (_, output, errors) = run(&mut self.command(line));
-        output + &errors
-    }
-
-    /// Returns its path on the node.
-    pub fn write(&self, name: &str, content: &str) -> String {
-        let path = self.files.path().join(name);
-        fs::write(&path, content).unwrap();
-        path.display().to_string()
+    /// The part of `kubectl describe` that lists the object's Events.
+    pub fn events_of(&self, object: &str) -> String {
+        self.sh(&format!("kubectl describe {object} | sed -n '/^Events:/,$p'"))
     }
 
     pub fn apply(&self, manifest: &str) {
         self.sh(&format!("kubectl apply -f {}", self.write("manifest.yaml", manifest)));
     }
 
-    /// Starts pods that have this `metadata`, and run `script`.
+    /// Starts pods on the first node that have this `metadata`, and run `script`.
     pub fn start_pods(&self, metadata: &[Value], script: &str) {
+        self.start_pods_on("node1", metadata, script);
+    }
+
+    pub fn start_pods_on(&self, node: &str, metadata: &[Value], script: &str) {
         let pod = |metadata: &Value| {
-            let container =
-                json!({"name": "app", "image": "localhost/busybox:dev", "args": ["-c", script]});
-            let spec = json!({"terminationGracePeriodSeconds": 0, "containers": [container]});
+            let mut spec = pod_spec(script);
+            spec["nodeName"] = node.into();
             json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
         };
-        let items: Vec<_> = metadata.iter().map(pod).collect();
-        self.apply(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string());
-        let manifest = self.files.path().join("manifest.yaml");
-        self.sh(&format!(
-            "kubectl wait --for=condition=Ready --timeout=120s -f {}",
-            manifest.display()
-        ));
+        self.apply(&list(metadata.iter().map(pod)));
+        self.sh("kubectl wait --for=condition=Ready --timeout=120s -f $HOME/manifest.yaml");
     }
 
     /// Fetches a page, and gives up after a second. `pod` is what `kubectl exec` takes.
@@ -107,20 +130,61 @@ impl Cluster {
         self.sh(&format!("kubectl get {pod} -o jsonpath={{.status.podIP}}"))
     }
 
-    /// Replaces the node's rule for packets that arrive there. An empty one lets all by.
+    /// Replaces the first node's rule for packets that arrive there. An empty one lets all by.
     pub fn filter(&self, rule: &str) {
-        let chain = format!("chain faults {{ type filter hook input priority -10; {rule}\n}}");
-        self.sh(&format!("nft 'table inet faults {{}}; delete table inet faults; table inet faults {{ {chain}; }}'"));
+        self.filter_at("input", rule);
+    }
+
+    /// Replaces the rules for packets between pods, which see a backend's own address, as a
+    /// NetworkPolicy does.
+    pub fn filter_between_pods(&self, rules: &str) {
+        self.nodes.iter().for_each(|node| node.filter_at("forward", rules));
     }
 
     /// The status of the agent that `kubectl exec` finds as `agent`.
     #[track_caller]
     pub fn status(&self, agent: &str) -> Value {
-        serde_json::from_str(
-            &self.sh(&format!("kubectl exec {agent} -- breaker-agent status --json")),
-        )
-        .unwrap()
+        self.json(&format!("kubectl exec {agent} -- breaker-agent status --json"))
     }
+
+    /// Waits until the first node's agent guards exactly these pods.
+    pub fn await_enrolled(&self, pods: &[&str]) {
+        eventually(&format!("exactly {pods:?} are enrolled"), || {
+            self.status(AGENT)["pods"] == json!(pods)
+        });
+    }
+
+    #[track_caller]
+    pub fn fleet(&self) -> Value {
+        self.json("kubectl breaker status --json")
+    }
+
+    /// What the agents have asked of the API server so far, such as `watch pods`, and how often.
+    pub fn requests(&self) -> BTreeMap<String, usize> {
+        let mut counts = BTreeMap::new();
+        for line in self.sh("cat $HOME/audit.jsonl").lines() {
+            let entry: Value = serde_json::from_str(line).unwrap();
+            let [verb, resource] =
+                [&entry["verb"], &entry["objectRef"]["resource"]].map(|it| it.as_str().unwrap());
+            *counts.entry(format!("{verb} {resource}")).or_default() += 1;
+        }
+        counts
+    }
+}
+
+/// The chart's default values, but enforcing.
+pub fn enforcing() -> Value {
+    json!({"config": {"circuit_breaker": {"enabled": true}}})
+}
+
+pub fn pod_spec(script: &str) -> Value {
+    let container =
+        json!({"name": "app", "image": "localhost/busybox:dev", "args": ["-c", script]});
+    json!({"terminationGracePeriodSeconds": 0, "containers": [container]})
+}
+
+pub fn list(items: impl IntoIterator<Item = Value>) -> String {
+    json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter(items)}).to_string()
 }
 
 /// A script whose output [`outcome`] reads.
@@ -143,10 +207,7 @@ pub fn outcome(output: &str) -> Dial {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let report = "kubectl get pods,events -A | tail -n 40; tail -n 30 /var/log/pods/*/agent/* /var/log/pods/*/breaker/*";
-            eprintln!("{}", self.attempt(report));
+            eprintln!("{}", self.attempt("kubectl get pods,events -A --request-timeout 5s | tail -n 40; kubectl breaker status"));
         }
-        self.node = None;
-        run(&mut self.script(&["down"]));
     }
 }

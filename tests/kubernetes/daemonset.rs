@@ -1,32 +1,15 @@
 //! The chart's DaemonSet.
 
-use breaker_tests::{Dial, assert_contains, repository};
+use breaker_tests::{Dial, assert_contains};
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, SERVER, eventually, fetch, outcome};
-
-const AGENT: &str = "-n breaker daemonset/breaker-agent";
-const SLEEP: &str = "sleep 3600";
+use crate::cluster::{AGENT, Cluster, SERVER, SLEEP, eventually, fetch, outcome};
 
 fn install(cluster: &Cluster, mut values: Value) {
     let policy = &mut values["config"]["circuit_breaker"];
     (policy["enabled"], policy["failure_threshold"]) = (true.into(), 3.into());
     (policy["reset_timeout"], policy["max_reset_timeout"]) = (600.into(), 600.into());
-    let (chart, values) = (
-        repository("deploy/helm/breaker-agent"),
-        cluster.write("values.json", &values.to_string()),
-    );
-    cluster.sh(&format!(
-        "helm install breaker-agent {} -n breaker --create-namespace -f {values}
-         kubectl rollout status {AGENT} --timeout=120s",
-        chart.display()
-    ));
-}
-
-fn await_enrolled(cluster: &Cluster, pods: &[&str]) {
-    eventually(&format!("exactly {pods:?} are enrolled"), || {
-        cluster.status(AGENT)["pods"] == json!(pods)
-    });
+    cluster.install(&values);
 }
 
 fn agent_pod(cluster: &Cluster, field: &str) -> String {
@@ -43,7 +26,7 @@ fn pods_learn_from_each_other_and_one_cut_off_pod_teaches_nothing() {
         &[json!({"name": "a"}), json!({"name": "b"}), json!({"name": "c"}), opted_out, system],
         SLEEP,
     );
-    await_enrolled(&cluster, &["default/a", "default/b", "default/c"]);
+    cluster.await_enrolled(&["default/a", "default/b", "default/c"]);
 
     cluster.filter(&format!("ip saddr {} tcp dport 80 drop", cluster.ip_of("pod/a")));
     cluster.fail("a", SERVER);
@@ -65,7 +48,7 @@ fn pods_learn_from_each_other_and_one_cut_off_pod_teaches_nothing() {
     assert_eq!(outcome(&cluster.sh(&fetch(SERVER))), Dial::Hung);
 
     cluster.sh("kubectl delete pod fresh a");
-    await_enrolled(&cluster, &["default/b", "default/c"]);
+    cluster.await_enrolled(&["default/b", "default/c"]);
     assert!(!cluster.status(AGENT)["discovered"].to_string().contains("default/a"));
     for command in [
         format!("exec {AGENT} -- breaker-agent status {SERVER}"),
@@ -106,7 +89,7 @@ fn with_two_capabilities_it_guards_the_selected_pods_until_it_is_uninstalled() {
     );
     let selected = |name: &str| json!({"name": name, "labels": {"tier": "build"}});
     cluster.start_pods(&[selected("a"), json!({"name": "other"})], SLEEP);
-    await_enrolled(&cluster, &["default/a"]);
+    cluster.await_enrolled(&["default/a"]);
     assert_eq!(cluster.status(AGENT)["http_control"], true);
     let proxy = cluster
         .sh("kubectl get -n breaker service breaker-agent -o jsonpath={.spec.clusterIP}")
@@ -122,7 +105,7 @@ fn with_two_capabilities_it_guards_the_selected_pods_until_it_is_uninstalled() {
         assert_eq!(cluster.dial(pod, SERVER), expected, "{pod}");
     }
     cluster.sh("nft delete table inet mute");
-    await_enrolled(&cluster, &["default/a", "default/late"]);
+    cluster.await_enrolled(&["default/a", "default/late"]);
 
     assert_eq!(cluster.dial("a", SERVER), Dial::Refused);
     cluster.sh("helm uninstall -n breaker breaker-agent");
@@ -135,7 +118,7 @@ fn a_pods_download_from_a_server_that_has_vanished_is_freed() {
     let cluster = Cluster::start();
     install(&cluster, json!({"config": {"circuit_breaker": {"stall_timeout": 4}}}));
     cluster.start_pods(&[json!({"name": "a"})], SLEEP);
-    await_enrolled(&cluster, &["default/a"]);
+    cluster.await_enrolled(&["default/a"]);
     let server = SERVER.replace(':', " ");
     cluster.sh(&format!(
         "kubectl exec a -- sh -c '(sleep 600 | nc {server} &) >/tmp/out 2>&1; sleep 1'"

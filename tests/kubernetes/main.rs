@@ -1,6 +1,16 @@
-//! The sidecar and the chart, on a real one-node cluster.
+//! The sidecar, the chart and `kubectl breaker`, on real clusters.
 
+mod annotations;
 mod chart;
 mod cluster;
 mod daemonset;
+mod fleet;
+mod image_pulls;
+mod load;
+mod network_policy;
+mod node;
+mod platforms;
+mod scale;
+mod services;
 mod sidecar;
+mod upgrades;

@@ -1,15 +1,25 @@
 #!/bin/bash
-# A real one-node Kubernetes, with no registry and no Docker. It needs root, and cgroup v1 or hybrid.
+# A real Kubernetes node, with no registry and no Docker. It needs root, and cgroup v1 or hybrid.
 #
 #   node.sh up [IMAGE.tar...] | pid | run COMMAND... | down
 #
 # K8S_BIN holds the Kubernetes programs, and K8S_DIR gets the node's files. The node lives in
 # namespaces of its own, with no way out. There, / and the machine-wide sysctls are read-only.
-# It always has the image localhost/busybox:dev.
+# It always has the image localhost/busybox:dev. These variables change what `up` makes:
+#
+#   K8S_JOIN=DIR          node2, joined to the node1 whose K8S_DIR that is
+#   K8S_FAMILY=6          an IPv6-only cluster, of one node
+#   K8S_LEVEL=restricted  the Pod Security level of a namespace that names none
 set -euo pipefail
-STATE=${K8S_DIR:?} SELF=$(readlink -f "$0") NODE_IP=10.77.0.1
+STATE=${K8S_DIR:?} SELF=$(readlink -f "$0") JOIN=${K8S_JOIN:-}
 CGROUP=$(basename "$STATE")
-export PATH=${K8S_BIN:?}:/usr/sbin:/usr/bin:/sbin:/bin KUBECONFIG=$STATE/kubeconfig HOME=$STATE
+export PATH=${K8S_BIN:?}:$STATE/bin:/usr/sbin:/usr/bin:/sbin:/bin KUBECONFIG=$STATE/kubeconfig HOME=$STATE
+if [ -n "$JOIN" ]; then N=2; else N=1; fi
+if [ "${K8S_FAMILY:-4}" = 6 ]; then
+    NODE_IP=fd77::1 PODS=fd88::/64 ALL_PODS=fd88::/64 SERVICES=fd96::/112 API_IP=fd96::1 ANY=::
+else
+    NODE_IP=10.77.0.$N PODS=10.88.$N.0/24 ALL_PODS=10.88.0.0/16 SERVICES=10.96.0.0/16 API_IP=10.96.0.1 ANY=0.0.0.0
+fi
 
 await() { # SECONDS COMMAND...
     local end=$((SECONDS + $1))
@@ -60,9 +70,9 @@ END
     tar -C "$folder" -cf "$folder.tar" manifest.json config.json layer.tar
 }
 
-write_configs() {
+write_control_plane_configs() {
     openssl req -x509 -newkey rsa:2048 -nodes -days 7 -subj /CN=node -keyout key -out crt \
-        -addext "subjectAltName=IP:127.0.0.1,IP:$NODE_IP,IP:10.96.0.1" -addext basicConstraints=CA:FALSE \
+        -addext "subjectAltName=IP:127.0.0.1,IP:$NODE_IP,IP:$API_IP" -addext basicConstraints=CA:FALSE \
         -config /dev/null 2>/dev/null
     local token
     token=$(openssl rand -hex 16)
@@ -75,6 +85,25 @@ contexts: [{name: node, context: {cluster: node, user: admin}}]
 clusters: [{name: node, cluster: {server: "https://127.0.0.1:6443", certificate-authority: $STATE/crt}}]
 users: [{name: admin, user: {token: "$token"}}]
 END
+    cat >admission.yaml <<END
+apiVersion: apiserver.config.k8s.io/v1
+kind: AdmissionConfiguration
+plugins:
+  - name: PodSecurity
+    configuration:
+      apiVersion: pod-security.admission.config.k8s.io/v1
+      kind: PodSecurityConfiguration
+      defaults: {enforce: ${K8S_LEVEL:-privileged}}
+END
+    cat >audit.yaml <<END
+apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [ResponseStarted, ResponseComplete]
+rules: [{level: Metadata, userGroups: ["system:serviceaccounts:breaker"]}]
+END
+}
+
+write_node_configs() {
     cat >containerd.toml <<END
 version = 2
 root = "$STATE/containerd"
@@ -84,16 +113,18 @@ sandbox_image = "localhost/pause:dev"
 restrict_oom_score_adj = true   # otherwise no sandbox starts without CAP_SYS_RESOURCE
 disable_apparmor = true
 cni = { bin_dir = "/usr/lib/cni", conf_dir = "$STATE/cni" }
+registry = { config_path = "$STATE/registries" }
 END
+    # With ptp all that a pod sends is routed, so the node's firewall sees it.
     cat >cni/10.conflist <<END
-{"cniVersion": "1.0.0", "name": "node", "plugins": [{"type": "bridge", "bridge": "cni0", "isDefaultGateway": true,
- "hairpinMode": true, "ipam": {"type": "host-local", "ranges": [[{"subnet": "10.88.0.0/24"}]]}}]}
+{"cniVersion": "1.0.0", "name": "node", "plugins": [{"type": "ptp",
+ "ipam": {"type": "host-local", "ranges": [[{"subnet": "$PODS"}]], "routes": [{"dst": "$ANY/0"}]}}]}
 END
     cat >kubelet.yaml <<END
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
-address: 127.0.0.1
+address: "$NODE_IP"
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 cgroupDriver: cgroupfs
@@ -112,12 +143,13 @@ END
 
 seal() {
     mount -n -t tmpfs run /run # First, or mount(8) makes /run/mount on the machine.
-    hostname node1
+    hostname node$N
     ip link set lo up
-    ip address add $NODE_IP/32 dev lo
+    echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad
+    ip address add $NODE_IP dev lo
     # A route to nowhere, since kube-proxy rejects for an empty Service only what can be forwarded.
     ip link add nowhere up type veth
-    ip route add 10.96.0.0/16 dev nowhere
+    ip route add $SERVICES dev nowhere
     # A /sys for this network namespace, with only our own cgroups in it.
     local hierarchies
     hierarchies=$(awk '$3 ~ /^cgroup2?$/ {print $2, $3, $4}' /proc/mounts)
@@ -139,35 +171,55 @@ seal() {
     done
     mount --bind "$STATE" "$STATE"
     for folder in var/lib var/log; do mount --bind "$STATE/$folder" /$folder; done
-    echo '127.0.0.1 localhost node1' >"$STATE/hosts"
+    echo "127.0.0.1 localhost node$N" >"$STATE/hosts"
     mount --bind "$STATE/hosts" /etc/hosts
     mount -o remount,bind,ro /
     mount --make-rshared / # These are new peer groups, so nothing propagates to the machine.
 }
 
-start() { "$@" >"log/$1.log" 2>&1 & }
+# Lays a cable between the two nodes. The second has the first for its gateway.
+connect_nodes() {
+    local first second
+    first=$(K8S_DIR=$JOIN "$SELF" pid) second=$(init_pid)
+    nsenter -t "$first" -n sh -ec "ip link add cable up type veth peer name cable netns $second
+        ip route add $NODE_IP dev cable src 10.77.0.1; ip route add $PODS via $NODE_IP src 10.77.0.1"
+    nsenter -t "$second" -n sh -ec "ip link set cable up
+        ip route add 10.77.0.1 dev cable; ip route add default via 10.77.0.1"
+}
 
-boot() {
-    export TMPDIR=$STATE/tmp
+# PROGRAM.pid holds its id among the node's processes.
+start() {
+    "$@" >"log/$1.log" 2>&1 &
+    echo $! >"$1.pid"
+}
+
+boot_control_plane() {
     start etcd --data-dir etcd --unsafe-no-fsync --listen-peer-urls http://127.0.0.1:2380 \
         --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
-    start containerd -c containerd.toml
-    start kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address $NODE_IP \
-        --service-cluster-ip-range 10.96.0.0/16 --tls-cert-file crt --tls-private-key-file key \
+    start kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address $NODE_IP --bind-address $ANY \
+        --service-cluster-ip-range $SERVICES --tls-cert-file crt --tls-private-key-file key \
         --token-auth-file tokens --authorization-mode RBAC --service-account-key-file key \
         --service-account-signing-key-file key --service-account-issuer https://node \
-        --allow-privileged --kubelet-preferred-address-types Hostname
-    await 30 ctr version
-    for image in images/*.tar; do ctr -n k8s.io images import "$image"; done
+        --allow-privileged --kubelet-preferred-address-types InternalIP \
+        --admission-control-config-file admission.yaml --audit-policy-file audit.yaml --audit-log-path audit.jsonl
     await 90 kubectl get --raw /readyz
     start kube-controller-manager --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 \
         --root-ca-file crt --service-account-private-key-file key --flex-volume-plugin-dir volume-plugins
     start kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0
+}
+
+boot() {
+    export TMPDIR=$STATE/tmp
+    start containerd -c containerd.toml
+    [ -n "$JOIN" ] || boot_control_plane
+    await 30 ctr version
+    for image in images/*.tar; do ctr -n k8s.io images import "$image"; done
+    await 30 kubectl get --raw /readyz
     start kubelet --config kubelet.yaml --kubeconfig "$KUBECONFIG" --node-ip $NODE_IP
     # Without --conntrack-max-per-core 0 it would write the machine-wide nf_conntrack_max.
-    start kube-proxy --kubeconfig "$KUBECONFIG" --proxy-mode iptables --cluster-cidr 10.88.0.0/24 \
-        --conntrack-max-per-core 0 --oom-score-adj 0
-    await 90 kubectl wait --for=condition=Ready node/node1 --timeout=1s
+    start kube-proxy --kubeconfig "$KUBECONFIG" --proxy-mode iptables --cluster-cidr $ALL_PODS \
+        --bind-address $NODE_IP --conntrack-max-per-core 0 --oom-score-adj 0
+    await 90 kubectl wait --for=condition=Ready node/node$N --timeout=1s
     await 60 kubectl get serviceaccount default
 }
 
@@ -176,18 +228,24 @@ up)
     [ -d /sys/fs/cgroup/unified ] || { echo "the test cluster needs a host with hybrid cgroups" >&2; exit 1; }
     [ ! -e "$STATE/cgroups" ] || { echo "it is up already; run down first" >&2; exit 1; }
     shift
-    mkdir -p "$STATE"/{log,cni,images,tmp,var/lib,var/log}
+    mkdir -p "$STATE"/{bin,log,cni,images,tmp,var/lib,var/log}
     [ $# = 0 ] || cp "$@" "$STATE/images/"
     cd "$STATE"
     make_image pause '["sleep", "2147483647"]'
     make_image busybox '["sh"]'
-    write_configs
+    if [ -n "$JOIN" ]; then
+        sed s/127.0.0.1/10.77.0.1/ "$JOIN/kubeconfig" | install -m 600 /dev/stdin kubeconfig
+    else
+        write_control_plane_configs
+    fi
+    write_node_configs
     make_cgroups
     (
         join_cgroups .
         echo $BASHPID >unshare.pid
         exec setsid unshare --cgroup bash "$SELF" _enter
     ) </dev/null >log/init.log 2>&1 &
+    [ -z "$JOIN" ] || { await 30 init_pid && connect_nodes; }
     await 180 sh -c "test -e ready || ! kill -0 $!"
     [ -e ready ] || { tail -n 20 log/*.log >&2; exit 1; }
     ;;
@@ -222,7 +280,7 @@ down)
     rm "$STATE/cgroups"
     ;;
 *)
-    sed -n 2,8p "$SELF"
+    sed -n 2,12p "$SELF"
     exit 2
     ;;
 esac
