@@ -40,8 +40,6 @@ pub const AMD64: &[Boot] = &[
             "privileges::doctor_sees",
             "an_mptcp_socket",
             "discovery::a_released_handshake",
-            "callers::",
-            "stalls::a_download_from_an_unlisted",
             "stalls::a_stalled_write",
             "stalls::a_connection_that_answers",
         ],
@@ -63,7 +61,8 @@ pub const ARM64: &[Boot] = &[Boot {
 }];
 
 /// The modules of the kernel tests that are about the kernel. The rest are about HTTP.
-const SUITES: [&str; 15] = [
+const SUITES: [&str; 14] = [
+    "callers::a_refused_job",
     "hooks::",
     "discovery::",
     "xdp::",
