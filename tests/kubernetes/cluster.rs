@@ -180,7 +180,7 @@ pub fn enforcing() -> Value {
 pub fn pod_spec(script: &str) -> Value {
     let container =
         json!({"name": "app", "image": "localhost/busybox:dev", "args": ["-c", script]});
-    json!({"terminationGracePeriodSeconds": 0, "containers": [container]})
+    json!({"terminationGracePeriodSeconds": 0, "dnsPolicy": "Default", "containers": [container]})
 }
 
 pub fn list(items: impl IntoIterator<Item = Value>) -> String {
@@ -207,7 +207,7 @@ pub fn outcome(output: &str) -> Dial {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("{}", self.attempt("kubectl get pods,events -A --request-timeout 5s | tail -n 40; kubectl breaker status"));
+            eprintln!("{}", self.attempt("kubectl get pods -A -o wide --request-timeout 5s; kubectl events -A --types Warning | tail; kubectl breaker status"));
         }
     }
 }

@@ -36,6 +36,6 @@ fn it_runs_and_steers_in_an_ipv6_only_cluster_whose_default_is_restricted() {
     Load::start(&cluster, "proxied", 1, &proxy).first(0.0, |it| it == Ok("a") || it == Ok("b"));
     let client = Load::start(&cluster, "client", 1, "[fd96::80]:80");
     client.first(0.0, |it| it == Ok("b"));
-    cluster.filter_between_pods(&format!("ip6 daddr {} drop", cluster.ip_of("pod/b")));
+    cluster.filter_between_pods(&format!("ip6 saddr {} drop", cluster.ip_of("pod/b")));
     assert_eq!(Vec::from_iter(client.tally(now() + 6.0..now() + 9.0).keys()), ["a"]);
 }
