@@ -17,8 +17,8 @@
  * @typedef {{name: string, listen: string | null, mode: Mode, safety: Safety, endpoints: Endpoint[]}} Upstream
  * @typedef {{state: "paused" | "open" | "closed", target?: string, since: string, reason: string | null,
  *   by: string | null, fleet: boolean, ends_in_ms: number | null}} Hold
- * @typedef {Who & {layer: "connect" | "xdp" | "proxy", pid: number, command: string, user?: string,
- *   cgroup?: string, unit?: string, source?: string, address: string | null, names: string[],
+ * @typedef {Who & {layer: "connect" | "xdp" | "proxy", pid: number, processes: number, command: string,
+ *   user?: string, cgroup?: string, unit?: string, source?: string, address: string | null, names: string[],
  *   refused: number, steered: number, freed: number, last: string}} Caller
  * @typedef {{mode: Mode, observe_only: boolean, holds: Hold[], keeps_holds: boolean, version: string,
  *   now: string, started: string, config_error: string | null, problems: string[], cgroup: string | null,

@@ -73,7 +73,8 @@ export function holdsSection(holds, ask) {
 
 /** @param {Caller[]} callers @param {string} now */
 export function callersSection(callers, now) {
-  const keyed = callers.map((it) => ({ ...it, key: join([it.address, it.layer, it.source, it.pid, it.cgroup, it.pod]) }));
+  // The process id comes last, so that a row keeps its place while its latest process changes.
+  const keyed = callers.map((it) => ({ ...it, key: join([it.address, it.layer, it.source, it.pod, it.cgroup, it.user, it.command, it.pid]) }));
   const sorted = keyed.toSorted((a, b) => a.key.localeCompare(b.key, "en", { numeric: true }));
   const rows = sorted.map((it) => ({
     key: it.key,

@@ -61,8 +61,9 @@ export function who({ pod, netns }) {
 }
 
 /** @param {Caller} caller */
-export function program({ source, command, pid }) {
-  return source ?? (join([command, pid > 0 && `pid ${pid}`], " ") || "a process");
+export function program({ source, command, pid, processes }) {
+  const others = processes > 1 && `and ${processes - 1} more`;
+  return source ?? (join([command, pid > 0 && `pid ${pid}`, others], " ") || "a process");
 }
 
 /** @param {Caller} caller */

@@ -82,6 +82,10 @@ impl Backends {
         self.port.backends.len()
     }
 
+    pub fn contains(&self, backend: SocketAddr) -> bool {
+        self.port.backends.binary_search(&backend).is_ok()
+    }
+
     /// A backend that has left is dropped at once. A new one has to answer first.
     pub fn set_port(&mut self, port: Arc<ServicePort>, now: Time) {
         let stays = |it: &SocketAddr| port.backends.binary_search(it).is_ok();
@@ -127,7 +131,7 @@ impl Backends {
         self.answering.clear();
         let mut failed = 0;
         for &(address, ending) in round {
-            let is_backend = self.port.backends.binary_search(&address).is_ok();
+            let is_backend = self.contains(address);
             match ending {
                 Ending::Established if address == service => self.service_answered = Some(now),
                 Ending::Established if is_backend => self.on_answer(address, now),

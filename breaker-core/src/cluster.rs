@@ -82,6 +82,11 @@ impl Cluster {
         views.filter_map(|(key, view)| view.on_lost(backend, started).then_some(key.0)).collect()
     }
 
+    /// Whether `pod` has a view of a Service with this backend.
+    pub fn dials(&self, backend: SocketAddr, pod: PodId) -> bool {
+        self.views.iter().any(|(key, view)| key.1 == pod && view.contains(backend))
+    }
+
     pub fn remove_pod(&mut self, pod: PodId) {
         self.views.retain(|key, _| key.1 != pod);
     }

@@ -136,8 +136,7 @@ impl Model {
                 self.on_dialled(service, pod, &round, steered, now);
             }
             Event::HandshakePending(handshake) => {
-                if self.blames_a_backend(handshake.address, handshake.scope, handshake.started, now)
-                {
+                if self.is_left_to_a_view(&handshake, now) {
                     return;
                 }
                 if let Some(address) = self.track(handshake.address, handshake.scope, true, now) {
@@ -385,6 +384,15 @@ impl Model {
         !self.tables.cluster.view(at, pod).is_some_and(|view| view.has_none_left(now))
     }
 
+    /// A steered handshake bears its backend's address. That backend has a circuit in the pod's
+    /// view already, and a second one as a discovered address would never see a trial.
+    fn is_left_to_a_view(&mut self, handshake: &Handshake, now: Time) -> bool {
+        let Handshake { address: at, scope, started, .. } = *handshake;
+        self.blames_a_backend(at, scope, started, now)
+            || matches!(scope, Scope::Pod(pod) if self.tables.cluster.dials(at, pod))
+                && self.tables.endpoints_at(at).next().is_none()
+    }
+
     fn on_dialled(&mut self, at: SocketAddr, pod: PodId, round: &Round, steered: u64, now: Time) {
         let Some(view) = self.tables.cluster.view_mut(at, pod) else { return };
         let has_answer = view.on_round(at, round, steered, now);
@@ -417,8 +425,8 @@ impl Model {
             address.map_or(self.tables.unlisted_policy(handshake.address), Address::policy);
         let observation = ending.observe(took, policy.slow_after());
         let failed = policy.break_on.judge(&observation) == Outcome::Failure;
-        let Handshake { address: at, scope, started, .. } = *handshake;
-        let is_excused = failed && self.blames_a_backend(at, scope, started, now);
+        let Handshake { address: at, scope, .. } = *handshake;
+        let is_excused = failed && self.is_left_to_a_view(handshake, now);
         let Some(address) = self.track(at, scope, failed, now) else { return };
         address.on_successes(scope, successes, now);
         let heard = if is_excused { &Observation::Void } else { &observation };

@@ -35,6 +35,23 @@ fn a_refused_job_is_named_by_its_user_and_unit_after_it_has_ended() {
 }
 
 #[test]
+fn a_script_that_runs_a_program_in_a_loop_takes_one_row() {
+    let lab = Lab::new();
+    let agent = lab.agent(&Lab::direct(&[A], "", ""));
+    agent.cli(&["force", "open", "web"]);
+    let script = format!("for i in $(seq 60); do curl -s {A}; done");
+    assert_eq!(run(Lab::command_in(&lab.guarded, "sh").args(["-c", &script])).0, 7);
+    for mut page in [agent.status(), agent.explain(A)] {
+        let rows = page["callers"].take();
+        assert_eq!(
+            json!([rows[0]["processes"], rows[0]["refused"], rows[1]]),
+            json!([60, 60, null])
+        );
+    }
+    assert_contains!(agent.cli(&["status", "web"]), " +59 ");
+}
+
+#[test]
 fn a_client_that_the_proxy_rejects_is_named_by_its_address() {
     let lab = Lab::new();
     let agent = lab.agent(&Lab::proxied(&["http://192.0.2.10"], "", ""));

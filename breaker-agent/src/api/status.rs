@@ -162,6 +162,8 @@ pub struct Caller {
     pub layer: Layer,
     /// 0 if the process is not known.
     pub pid: u64,
+    /// How many processes of this program the row stands for. `pid` is the latest of them.
+    pub processes: u64,
     pub command: String,
     /// A name, or else a number.
     #[serde(skip_serializing_if = "Option::is_none")]

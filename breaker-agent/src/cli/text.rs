@@ -149,7 +149,10 @@ pub fn callers(callers: &[Caller], now: &str) -> String {
             _ => it.command.clone(),
         };
         [
-            or_dash((it.pid != 0).then(|| it.pid.to_string())),
+            or_dash((it.pid != 0).then(|| match it.processes {
+                0 | 1 => it.pid.to_string(),
+                all => format!("{} +{}", it.pid, all - 1),
+            })),
             command,
             or_dash(it.user.clone()),
             or_dash(it.address.map(|at| named(at, &it.names))),

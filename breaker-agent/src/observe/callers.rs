@@ -13,18 +13,32 @@ use crate::{
 
 const SHOWN: usize = 50;
 
+/// Whether the processes of one program in one job share a row. A script that runs `curl` in a
+/// loop would otherwise push everyone else off the list.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Merge {
+    Always,
+    IfCrowded,
+}
+
 /// The latest callers of the addresses that are meant, and of these upstreams' proxy ports.
 pub fn callers<'a>(
     snapshot: &Snapshot,
+    merge: Merge,
     is_meant: impl Fn(SocketAddr) -> bool,
     upstreams: impl Iterator<Item = &'a Listed>,
 ) -> Vec<api::Caller> {
     let all = snapshot.kernel.iter().flat_map(|kernel| &kernel.callers);
-    let mut direct: Vec<_> = all.filter(|it| is_meant(it.address)).collect();
-    direct.sort_by_key(|it| std::cmp::Reverse(it.last));
+    let mut direct: Vec<_> = all.filter(|it| is_meant(it.address)).map(|it| (*it, 1)).collect();
+    direct.sort_by_key(|(it, _)| std::cmp::Reverse(it.last));
+    if merge == Merge::Always || direct.len() > SHOWN {
+        direct = by_program(direct);
+    }
     let mut users = HashMap::new();
-    let direct =
-        direct.into_iter().take(SHOWN).map(|it| (it.last, describe(snapshot, it, &mut users)));
+    let direct = direct.into_iter().take(SHOWN).map(|(it, processes)| {
+        let processes = if it.process.pid == 0 { 0 } else { processes };
+        (it.last, api::Caller { processes, ..describe(snapshot, &it, &mut users) })
+    });
     let proxied = upstreams.flat_map(|Listed { upstream, config, .. }| {
         upstream.counters.rejected.all().into_iter().map(|(source, refused, last)| {
             let (address, names) = (upstream.port(), vec![config.name.clone()]);
@@ -45,6 +59,24 @@ pub fn callers<'a>(
     all.sort_by_key(|(last, _)| std::cmp::Reverse(*last));
     let stamp = |(last, caller)| api::Caller { last: snapshot.moment.stamp(last), ..caller };
     all.into_iter().take(SHOWN).map(stamp).collect()
+}
+
+/// Adds each row to the first of its program, and counts the rows.
+fn by_program(rows: Vec<(Caller, u64)>) -> Vec<(Caller, u64)> {
+    let mut places = HashMap::new();
+    let mut merged: Vec<(Caller, u64)> = Vec::new();
+    for (it, count) in rows {
+        let Process { user, cgroup, command, .. } = it.process;
+        let key = (it.address, it.scope, it.source, user, cgroup, command);
+        let place = *places.entry(key).or_insert(merged.len());
+        match merged.get_mut(place) {
+            Some((first, total)) => {
+                (first.tally, *total) = (first.tally + it.tally, *total + count)
+            }
+            None => merged.push((it, count)),
+        }
+    }
+    merged
 }
 
 fn describe(snapshot: &Snapshot, caller: &Caller, users: &mut HashMap<u64, String>) -> api::Caller {
@@ -84,7 +116,7 @@ fn describe(snapshot: &Snapshot, caller: &Caller, users: &mut HashMap<u64, Strin
         refused: tally.refused,
         steered: tally.steered,
         freed: tally.freed,
-        last: String::new(),
+        ..Default::default()
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 use breaker_core::{Circuit, Policy, Time, endpoint_report};
 
 use super::{
-    callers::callers,
+    callers::{Merge, callers},
     status::{backends, circuit},
 };
 use crate::{
@@ -100,7 +100,12 @@ pub fn explain(
         steered: total(|it| it.steered),
         freed: total(|it| it.freed),
         circuits,
-        callers: callers(snapshot, |at| addresses.contains(&at), upstreams.values().copied()),
+        callers: callers(
+            snapshot,
+            Merge::IfCrowded,
+            |at| addresses.contains(&at),
+            upstreams.values().copied(),
+        ),
         holds: snapshot.holds.iter().filter(is_about).cloned().collect(),
         policies: policies.into_iter().map(describe_policy).collect(),
         notes: notes(snapshot, selection),

@@ -4,7 +4,10 @@ use std::{collections::HashSet, net::SocketAddr, sync::atomic::Ordering::Relaxed
 
 use breaker_core::{AddressReport, Report, Scope, balance, endpoint_report};
 
-use super::{callers::callers, safety};
+use super::{
+    callers::{Merge, callers},
+    safety,
+};
 use crate::{
     api,
     clock::Moment,
@@ -35,7 +38,7 @@ pub fn status(snapshot: &Snapshot) -> api::Status {
         services: (config.kubernetes.services && condition.attachment.per_pod).then(|| {
             api::Services { opted_in: directory.opted_in(), left_alone: left_alone.collect() }
         }),
-        callers: callers(snapshot, |_| true, catalog.listed.iter()),
+        callers: callers(snapshot, Merge::Always, |_| true, catalog.listed.iter()),
         version: env!("CARGO_PKG_VERSION").into(),
         now: moment.stamp_millis(moment.now),
         started: moment.stamp(condition.started),

@@ -86,6 +86,18 @@ fn a_dead_backend_is_avoided_until_it_answers_and_then_kube_proxy_takes_over() {
 }
 
 #[test]
+fn a_steered_connect_that_fails_opens_no_second_circuit_for_its_backend() {
+    let mut rig = Rig::new(Layout { quorum: Some(2), discover: true, ..layout(&[]) });
+    (0..2).for_each(|id| add_pod(&mut rig, id));
+    set_service(&mut rig, policy(), backends(&[1, 2, 3]));
+    lose_syn(&mut rig, 0, X);
+    round(&mut rig, |_, at| at != backend(2));
+    (0..2).for_each(|id| rig.handshakes(3, backend(3), pod(id), Ending::TimedOut));
+    assert!(!rig.refuses(backend(3), pod(0)));
+    assert!(rig.refuses(backend(3), pod(1)), "a pod that is not steered dials it by itself");
+}
+
+#[test]
 fn each_pod_goes_only_where_its_own_dials_got_through() {
     let mut rig = node();
     (0..2).for_each(|id| lose_syn(&mut rig, id, X));
