@@ -46,7 +46,7 @@ fn an_outage_comes_first_with_why_since_when_and_who_is_hurt_and_has_a_page_of_i
         "curl (user nobody, build-7.service)",
     ];
     browser.await_text("main > section:first-child li", &facts);
-    browser.await_text("#callers tr", &["curl pid", "connect hook", "1 refused"]);
+    browser.await_text("#callers tr", &["curl pid", "and 1 more", "connect hook", "2 refused"]);
     browser.await_text("#events tr", &[REGISTRY, "open"]);
     browser.await_text("#stops", &["2 stopped"]);
     assert_eq!(browser.evaluate("document.title"), "(1 down) breaker-agent");

@@ -301,8 +301,11 @@ fn with_thousands_open_the_agent_dials_at_most_a_hundred_a_second() {
         "failure_threshold = 1\nreset_timeout = 3600\nrecheck = true",
         "",
     ));
-    targets.iter().for_each(|target| _ = lab.dial(target));
-    agent.await_address(targets[1_999], "open");
+    // All at once, their reports could overflow the ring buffer.
+    for batch in targets.chunks(1_000) {
+        batch.iter().for_each(|target| _ = lab.dial(target));
+        agent.await_address(batch[999], "open");
+    }
     let start = std::time::Instant::now();
     sh(
         "nft 'table inet count { chain c { type filter hook input priority 0; tcp flags == syn counter; }; }'",

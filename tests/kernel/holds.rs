@@ -41,7 +41,10 @@ fn a_pause_and_a_force_outlast_a_crash_with_their_end_reason_and_giver() {
     assert!(Some(0) < left_later && left_later < left);
     assert_eq!((agent.status()["paused"].take(), lab.dial(A)), (json!(true), Dial::Connected));
     assert_contains!(agent.cli(&["status"]), "web is forced open for 1h (by oncall: disk swap)");
-    assert_contains!(agent.cli(&["status", A]), "ends in 59m");
+    assert_contains!(
+        agent.cli(&["status", A]),
+        format!(" at {}", &given["until"].as_str().unwrap()[..19])
+    );
     agent.cli(&["resume"]);
     agent.cli(&["reset", B]);
 
