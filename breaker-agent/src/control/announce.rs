@@ -7,7 +7,7 @@ use breaker_core::{
     watch,
 };
 
-use super::{journal::Entry, state::Control};
+use super::{journal::Entry, state::Control, traffic::Sources};
 use crate::{
     api::{Done, EventKind},
     clock::{self, Moment},
@@ -31,15 +31,16 @@ impl Control {
             self.model.tables(),
             clock::now(),
         );
+        let sources = Sources::new(&self.catalog, &self.kernel);
         let about = match subject {
             Subject::Address(address, scope) => {
-                self.traffic.on_trouble(Series::Address(address), 0, clock::now());
+                self.traffic.on_trouble(Series::Address(address), 0, sources, clock::now());
                 self.entry_about(address, scope)
             }
             Subject::Endpoint(id) => {
                 let Some(endpoint) = self.catalog.endpoint(id) else { return };
-                self.traffic.on_trouble(Series::Upstream(endpoint.upstream_id), 0, clock::now());
-                self.traffic.on_trouble(Series::Endpoint(id), 0, clock::now());
+                self.traffic.on_trouble(Series::Upstream(endpoint.upstream_id), 0, sources, clock::now());
+                self.traffic.on_trouble(Series::Endpoint(id), 0, sources, clock::now());
                 endpoint.state.transitions[to.state as usize].fetch_add(1, Relaxed);
                 Entry {
                     target: Some(endpoint.target.clone()),

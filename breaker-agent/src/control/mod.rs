@@ -28,7 +28,7 @@ use kernel::Kernel;
 use pods::Pods;
 use state::{Control, Counts};
 use tokio::sync::mpsc;
-use traffic::Traffic;
+use traffic::{Sources, Traffic};
 
 use crate::{
     api::EventKind,
@@ -276,8 +276,7 @@ impl Control {
                 kernel.collect(&self.catalog);
             }
             self.journal.sample(&self.catalog, now);
-            let maps = self.kernel.as_ref().map(|kernel| &kernel.maps);
-            self.traffic.sample(&self.catalog, self.model.tables(), maps, now);
+            self.traffic.sample(self.model.tables(), Sources::new(&self.catalog, &self.kernel), now);
             self.apply_holds();
             self.check_routes(self.model.tables().unroutable().collect());
         }
@@ -324,7 +323,8 @@ impl Control {
             .into_iter()
             .for_each(|(service, pod, all)| self.backend_dials.start(service, pod, all));
         for (at, fault) in plan.failed_handshakes {
-            self.traffic.on_trouble(Series::Address(at), 1, clock::now());
+            let sources = Sources::new(catalog, &self.kernel);
+            self.traffic.on_trouble(Series::Address(at), 1, sources, clock::now());
             let owner = catalog.owner(tables.endpoints_at(at));
             catalog.stops_of(owner).failed_handshakes.count_fault(&fault);
             self.recorder.on_failure(Target::Address(at), &fault, tables, clock::now());
@@ -367,6 +367,12 @@ impl Control {
             self.configure();
         } else {
             self.move_addresses(Fact::Resolved(answers));
+        }
+        let sources = Sources::new(&self.catalog, &self.kernel);
+        for endpoint in self.catalog.endpoints_named(&host) {
+            for &at in self.model.tables().addresses_of(endpoint.id) {
+                self.traffic.on_listed(Series::Address(at), sources);
+            }
         }
     }
 

@@ -12,6 +12,7 @@ use std::{
 use breaker_core::{Scope, Tables, Time};
 use tokio::sync::watch;
 
+use super::kernel::Kernel;
 use crate::{
     bpf::Maps,
     routes::Catalog,
@@ -28,18 +29,45 @@ pub struct Traffic {
     followed: HashMap<Series, Followed>,
 }
 
-#[derive(Default)]
+/// Where the running totals are.
+#[derive(Clone, Copy)]
+pub struct Sources<'a> {
+    catalog: &'a Catalog,
+    maps: Option<&'a Maps>,
+}
+
 struct Followed {
-    /// The running totals at the last sample.
-    totals: Option<Calls>,
+    /// The running totals at the last sample. Calls from before it was followed belong to no one time.
+    totals: Calls,
     /// The hooks keep no count of failed handshakes.
     failed_handshakes: u64,
     troubled: Time,
 }
 
+impl<'a> Sources<'a> {
+    pub fn new(catalog: &'a Catalog, kernel: &'a Option<Kernel>) -> Self {
+        Self { catalog, maps: kernel.as_ref().map(|kernel| &kernel.maps) }
+    }
+}
+
 impl Traffic {
+    /// Follows a healthy circuit, if it is among the first.
+    pub fn on_listed(&mut self, series: Series, sources: Sources) {
+        if self.followed.len() < FOLLOWED_FROM_START {
+            self.follow(series, sources);
+        }
+    }
+
+    fn follow(&mut self, series: Series, sources: Sources) -> &mut Followed {
+        self.followed.entry(series).or_insert_with(|| Followed {
+            totals: totals(series, 0, sources),
+            failed_handshakes: 0,
+            troubled: Time(0),
+        })
+    }
+
     /// If there is no room for it, it takes the place of the one that has been well for longest.
-    pub fn on_trouble(&mut self, series: Series, failed_handshakes: u64, now: Time) {
+    pub fn on_trouble(&mut self, series: Series, failed_handshakes: u64, sources: Sources, now: Time) {
         if self.followed.len() >= MAX_FOLLOWED && !self.followed.contains_key(&series) {
             let calmest = self.followed.iter().min_by_key(|(_, it)| it.troubled);
             // In a wide outage they would only push each other out.
@@ -49,19 +77,19 @@ impl Traffic {
                 None => return,
             };
         }
-        let followed = self.followed.entry(series).or_default();
+        let followed = self.follow(series, sources);
         followed.failed_handshakes += failed_handshakes;
         followed.troubled = now;
     }
 
-    pub fn sample(&mut self, catalog: &Catalog, tables: &Tables, maps: Option<&Maps>, now: Time) {
-        let listed = catalog.endpoints().flat_map(|(listed, endpoint)| {
+    pub fn sample(&mut self, tables: &Tables, sources: Sources, now: Time) {
+        let listed = sources.catalog.endpoints().flat_map(|(listed, endpoint)| {
             let addresses = tables.addresses_of(endpoint.id).iter().copied().map(Series::Address);
             addresses.chain([Series::Upstream(listed.upstream.id), Series::Endpoint(endpoint.id)])
         });
         for series in listed.take(FOLLOWED_FROM_START) {
             if self.followed.len() < MAX_FOLLOWED {
-                self.followed.entry(series).or_default();
+                self.follow(series, sources);
             }
         }
         self.points.send_modify(|all| {
@@ -70,11 +98,8 @@ impl Traffic {
                 !points.is_empty() && self.followed.contains_key(series)
             });
             for (&series, followed) in &mut self.followed {
-                let totals = totals(series, followed.failed_handshakes, catalog, maps);
-                // The calls that an old circuit had before it was followed belong to no one time.
-                let is_new = matches!(series, Series::Address(at) if tables.endpoints_at(at).next().is_none());
-                let unseen = if is_new { [0; 4] } else { [totals[0], totals[1] - followed.failed_handshakes, totals[2], totals[3]] };
-                let before = followed.totals.replace(totals).unwrap_or(unseen);
+                let totals = totals(series, followed.failed_handshakes, sources);
+                let before = std::mem::replace(&mut followed.totals, totals);
                 let calls: Calls = std::array::from_fn(|it| totals[it].saturating_sub(before[it]));
                 if calls != [0; 4] {
                     all.entry(series).or_default().push_back((now, calls));
@@ -84,7 +109,7 @@ impl Traffic {
     }
 }
 
-fn totals(series: Series, failed_handshakes: u64, catalog: &Catalog, maps: Option<&Maps>) -> Calls {
+fn totals(series: Series, failed_handshakes: u64, Sources { catalog, maps }: Sources) -> Calls {
     let totals = match series {
         Series::Upstream(id) => catalog.upstream(id).map(|listed| {
             let proxy = &listed.upstream.counters.stops.proxy;
