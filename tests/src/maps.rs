@@ -44,7 +44,7 @@ impl Agent {
             .collect()
     }
 
-    fn programs(&self) -> Vec<ProgramInfo> {
+    pub fn programs(&self) -> Vec<ProgramInfo> {
         let files = fs::read_dir(format!("/proc/{}/fdinfo", self.process.id())).unwrap();
         let ids: BTreeSet<_> =
             files.flatten().filter_map(|file| field(&file.path(), "prog_id")).collect();

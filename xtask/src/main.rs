@@ -97,7 +97,8 @@ fn main() -> Result<()> {
                 &[
                     setup::LAB,
                     setup::CLIENTS,
-                    &["default-jdk-headless", "golang-go", "haproxy", "postgresql", "wrk"],
+                    &["default-jdk-headless", "golang-go", "postgresql"],
+                    &["haproxy", "nghttp2-client", "nghttp2-server", "wrk"],
                 ]
                 .concat(),
             )?;

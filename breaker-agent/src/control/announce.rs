@@ -39,7 +39,12 @@ impl Control {
             }
             Subject::Endpoint(id) => {
                 let Some(endpoint) = self.catalog.endpoint(id) else { return };
-                self.traffic.on_trouble(Series::Upstream(endpoint.upstream_id), 0, sources, clock::now());
+                self.traffic.on_trouble(
+                    Series::Upstream(endpoint.upstream_id),
+                    0,
+                    sources,
+                    clock::now(),
+                );
                 self.traffic.on_trouble(Series::Endpoint(id), 0, sources, clock::now());
                 endpoint.state.transitions[to.state as usize].fetch_add(1, Relaxed);
                 Entry {

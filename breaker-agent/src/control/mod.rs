@@ -276,7 +276,11 @@ impl Control {
                 kernel.collect(&self.catalog);
             }
             self.journal.sample(&self.catalog, now);
-            self.traffic.sample(self.model.tables(), Sources::new(&self.catalog, &self.kernel), now);
+            self.traffic.sample(
+                self.model.tables(),
+                Sources::new(&self.catalog, &self.kernel),
+                now,
+            );
             self.apply_holds();
             self.check_routes(self.model.tables().unroutable().collect());
         }

@@ -67,7 +67,13 @@ impl Traffic {
     }
 
     /// If there is no room for it, it takes the place of the one that has been well for longest.
-    pub fn on_trouble(&mut self, series: Series, failed_handshakes: u64, sources: Sources, now: Time) {
+    pub fn on_trouble(
+        &mut self,
+        series: Series,
+        failed_handshakes: u64,
+        sources: Sources,
+        now: Time,
+    ) {
         if self.followed.len() >= MAX_FOLLOWED && !self.followed.contains_key(&series) {
             let calmest = self.followed.iter().min_by_key(|(_, it)| it.troubled);
             // In a wide outage they would only push each other out.

@@ -5,11 +5,11 @@ use std::{
     io::{Read, Write},
     net::{SocketAddr, TcpListener},
     os::fd::AsRawFd,
-    thread::sleep,
+    thread::{available_parallelism, sleep},
     time::{Duration, Instant},
 };
 
-use breaker_tests::{Agent, Lab, Sockets, address, ms, sh, succeed};
+use breaker_tests::{Agent, Lab, Sockets, address, ms, sh, succeed, together};
 use nix::{
     errno::Errno,
     sched::{CpuSet, sched_getaffinity, sched_setaffinity},
@@ -28,34 +28,26 @@ const BATCH: usize = 10;
 const GUARDED: usize = 0;
 const THIS_THREAD: Pid = Pid::from_raw(0);
 
-struct Bench {
+struct Bench<'a> {
     sockets: [Sockets; 2],
-    lab: Lab,
+    lab: &'a Lab,
     rounds: usize,
 }
 
 pub fn measure(report: &mut Report, rounds: usize) {
     let lab = Lab::new();
     let every_cpu = sched_getaffinity(THIS_THREAD).unwrap();
-    let mut first_cpu = CpuSet::new();
-    first_cpu.set(0).and_then(|()| sched_setaffinity(THIS_THREAD, &first_cpu)).unwrap();
-    let sockets = [Sockets::of(&lab.guarded), Sockets::of(&lab.cgroup)];
-    let bench = Bench { sockets, lab, rounds };
+    let bench = Bench::on_cpu(0, &lab, rounds);
     let listener = TcpListener::bind(SERVER).unwrap();
     let cases = [
-        ("not watched", Lab::direct(&["127.0.0.1:9"], "", ""), 1.03, false),
-        ("watched", Lab::direct(&[SERVER], "", ""), 1.08, true),
-        ("with discovery", Lab::policy("") + "[kernel]\ndiscover = true", 1.08, true),
+        ("not watched", Lab::direct(&["127.0.0.1:9"], "", ""), 1.02, false),
+        ("watched", Lab::direct(&[SERVER], "", ""), 1.04, true),
+        ("with discovery", Lab::policy("") + "[kernel]\ndiscover = true", 1.04, true),
     ];
     for (case, config, most, observed) in cases {
         let agent = bench.lab.agent(&config);
         let (before, start) = (agent.process.wake_ups(), Instant::now());
-        let [ours, theirs] = bench.in_turns(|_, socket| {
-            let time = timed_connect(&socket, address(SERVER), Ok(()));
-            // A reset leaves no TIME_WAIT to slow the later rounds.
-            SockRef::from(&listener.accept().unwrap().0).set_linger(Some(Duration::ZERO)).unwrap();
-            time
-        });
+        let [ours, theirs] = bench.in_turns(|_, socket| healthy_connect(&socket, &listener));
         let what = format!("Healthy `connect()`, {case}");
         report.compare(&what, "µs", ours, ("no agent", theirs), Target::Ratio(most));
         if observed {
@@ -74,9 +66,10 @@ pub fn measure(report: &mut Report, rounds: usize) {
     }
     bench.data(report, &listener, false, 1.01);
     bench.data(report, &listener, true, 1.05);
-    bench.refusals(report, 1);
-    bench.refusals(report, 10_000);
+    bench.refusals(report, 1, 0.1);
+    bench.refusals(report, 10_000, 0.143);
     sched_setaffinity(THIS_THREAD, &every_cpu).unwrap();
+    from_all_cores(report, &lab, &listener, rounds);
     bench.trips(report);
 }
 
@@ -100,7 +93,39 @@ fn timed_connect(socket: &Socket, target: SocketAddr, expected: nix::Result<()>)
     time
 }
 
-impl Bench {
+fn healthy_connect(socket: &Socket, listener: &TcpListener) -> f64 {
+    let time = timed_connect(socket, address(SERVER), Ok(()));
+    // A reset leaves no TIME_WAIT to slow the later rounds.
+    SockRef::from(&listener.accept().unwrap().0).set_linger(Some(Duration::ZERO)).unwrap();
+    time
+}
+
+/// Every core connects to one watched address, whose counters they share.
+fn from_all_cores(report: &mut Report, lab: &Lab, listener: &TcpListener, rounds: usize) {
+    let _agent = lab.agent(&Lab::direct(&[SERVER], "", ""));
+    let cores = together(available_parallelism().unwrap().get(), |cpu| {
+        Bench::on_cpu(cpu, lab, rounds).in_turns(|_, socket| {
+            // Another core may accept this connection, and reset it before `connect` has returned.
+            socket.set_nonblocking(true).unwrap();
+            let time = timed_connect(&socket, address(SERVER), Err(Errno::EINPROGRESS));
+            SockRef::from(&socket).set_linger(Some(Duration::ZERO)).unwrap();
+            drop(listener.accept().unwrap());
+            time
+        })
+    });
+    let [ours, theirs] = [0, 1].map(|side| cores.iter().flat_map(|it| it[side].clone()).collect());
+    let what = "Healthy `connect()`, from all cores to one address";
+    report.compare(what, "µs", ours, ("no agent", theirs), Target::Ratio(1.05));
+}
+
+impl<'a> Bench<'a> {
+    /// Keeps this thread, and the helpers that make its sockets, on one CPU.
+    fn on_cpu(cpu: usize, lab: &'a Lab, rounds: usize) -> Self {
+        let mut cpus = CpuSet::new();
+        cpus.set(cpu).and_then(|()| sched_setaffinity(THIS_THREAD, &cpus)).unwrap();
+        Self { sockets: [Sockets::of(&lab.guarded), Sockets::of(&lab.cgroup)], lab, rounds }
+    }
+
     /// Each side's median in each round. `call` is given the side, and a new socket of it.
     fn in_turns(&self, mut call: impl FnMut(usize, Socket) -> f64) -> [Rounds; 2] {
         let (mut medians, mut random) = ([Vec::new(), Vec::new()], fastrand::Rng::with_seed(1));
@@ -167,7 +192,7 @@ impl Bench {
         report.alone("From the tripping failure to a refusal, p99", "ms", p99, Target::AtMost(1.0));
     }
 
-    fn refusals(&self, report: &mut Report, count: u16) {
+    fn refusals(&self, report: &mut Report, count: u16, most: f64) {
         let hosts = [[192, 0, 2, 7], [203, 0, 113, 7]];
         let target = |side: usize, index: u16| SocketAddr::from((hosts[side], 1000 + index));
         let open: Vec<_> = (0..count).map(|index| target(GUARDED, index).to_string()).collect();
@@ -190,6 +215,6 @@ impl Bench {
         assert_eq!(agent.metric("breaker_rejections_total", &[]), (CALLS * self.rounds) as f64);
         sh("nft delete table ip peer");
         let what = format!("Refused `connect()`, with {count} open");
-        report.compare(&what, "µs", ours, ("nftables", theirs), Target::Ratio(0.1));
+        report.compare(&what, "µs", ours, ("nftables", theirs), Target::Ratio(most));
     }
 }

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use breaker_tests::{FETCHERS, Lab, ORIGIN, Process, together};
+use breaker_tests::{FETCHERS, Lab, ORIGIN, Process, succeed, together};
 
 use super::report::{Report, Target};
 
@@ -37,6 +37,17 @@ pub fn measure(report: &mut Report) {
         };
         report.compare(&what, "s", vec![times[0]], ("no agent", vec![times[1]]), target);
     }
+}
+
+/// What `exec` adds to a job in which nothing fails.
+pub fn measure_overhead(report: &mut Report, rounds: usize) {
+    let lab = Lab::new();
+    let round = |_| {
+        let start = Instant::now();
+        succeed(lab.exec(None).arg("true"));
+        start.elapsed().as_secs_f64() * 1e3
+    };
+    report.alone("`exec -- true`", "ms", (0..rounds).map(round).collect(), Target::AtMost(50.0));
 }
 
 /// The wall time. The client has to fail.

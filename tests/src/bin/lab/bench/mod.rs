@@ -4,12 +4,15 @@ mod clients;
 mod connects;
 mod harm;
 mod jobs;
+mod load;
 mod lookalikes;
+mod origins;
 mod outages;
 mod peers;
 mod proxies;
 mod report;
 mod scale;
+mod xdp;
 
 use std::path::PathBuf;
 
@@ -33,8 +36,11 @@ pub struct Options {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Group {
     Connects,
+    Xdp,
     Proxies,
+    Workers,
     Scale,
+    Exec,
     /// It takes 8 minutes, since npm needs that long to give up
     Jobs,
     /// It takes 4 minutes, and fails if the agent harms a job
@@ -54,6 +60,9 @@ pub fn run(options: &Options) {
         match group {
             Group::Connects => connects::measure(&mut report, rounds),
             Group::Proxies => proxies::measure(&mut report, rounds, options.envoy.as_deref()),
+            Group::Xdp => xdp::measure(&mut report, rounds),
+            Group::Workers => proxies::measure_workers(&mut report, rounds),
+            Group::Exec => jobs::measure_overhead(&mut report, rounds),
             Group::Scale => scale::measure(&mut report, rounds),
             Group::Jobs => jobs::measure(&mut report),
             Group::Harm => harmless = harm::measure(&mut report),

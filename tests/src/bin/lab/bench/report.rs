@@ -18,6 +18,8 @@ struct Row {
     ours: Rounds,
     beside: String,
     theirs: Rounds,
+    /// The ratio to each of the others that were measured.
+    others: Vec<String>,
     target: Target,
 }
 
@@ -47,10 +49,14 @@ fn with_spread(values: &[f64], unit: &str) -> String {
     if values.len() == 1 { middle } else { format!("{middle} ({least}–{most})") }
 }
 
+/// Round by round, so that a slow spell of the machine falls on both sides.
+fn ratios(ours: &[f64], theirs: &[f64]) -> Rounds {
+    ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs).collect()
+}
+
 impl Row {
-    /// Round by round, so that a slow spell of the machine falls on both sides.
     fn ratios(&self) -> Rounds {
-        self.ours.iter().zip(&self.theirs).map(|(ours, theirs)| ours / theirs).collect()
+        ratios(&self.ours, &self.theirs)
     }
 
     fn line(&self) -> String {
@@ -69,7 +75,8 @@ impl Row {
             (theirs, with_spread(&self.ratios(), ""))
         };
         let ours = with_spread(&self.ours, self.unit);
-        format!("| {} | {ours} | {theirs} | {ratio} | {target} |\n", self.what)
+        let (what, others) = (&self.what, self.others.join(", "));
+        format!("| {what} | {ours} | {theirs} | {ratio} | {target} | {others} |\n")
     }
 }
 
@@ -82,7 +89,26 @@ impl Report {
         (beside, theirs): (&str, Rounds),
         target: Target,
     ) {
-        self.0.push(Row { what: what.into(), unit, ours, beside: beside.into(), theirs, target });
+        let (what, beside) = (what.into(), beside.into());
+        self.0.push(Row { what, unit, ours, beside, theirs, others: Vec::new(), target });
+    }
+
+    /// `sides` are ours, the two peers of which the better one sets the target, and any others.
+    pub fn among(
+        &mut self,
+        what: &str,
+        unit: &'static str,
+        mut sides: Vec<(&str, Rounds)>,
+        target: Target,
+    ) {
+        let (_, ours) = sides.remove(0);
+        let better = sides.remove(usize::from(median(&sides[1].1) < median(&sides[0].1)));
+        let to = |(name, theirs): &(&str, Rounds)| {
+            format!("{name} {}", number(median(&ratios(&ours, theirs))))
+        };
+        let others = sides.iter().map(to).collect();
+        self.compare(what, unit, ours, better, target);
+        self.0.last_mut().unwrap().others = others;
     }
 
     pub fn alone(&mut self, what: &str, unit: &'static str, ours: Rounds, target: Target) {
@@ -91,7 +117,8 @@ impl Report {
 
     pub fn table(&self) -> String {
         let rows: String = self.0.iter().map(Row::line).collect();
-        format!("| What | Ours | Beside | Ratio | Target |\n|---|---|---|---|---|\n{rows}")
+        let heading = "| What | Ours | Beside | Ratio | Target | Ratio to others |";
+        format!("{heading}\n|---|---|---|---|---|---|\n{rows}")
     }
 
     /// A bar for each ratio that has a target near or below 1, with a tick at the target.
