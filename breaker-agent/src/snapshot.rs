@@ -206,6 +206,11 @@ impl PodNames {
 }
 
 impl Snapshot {
+    /// The bytes that it may come to hold alone, once the agent has moved on.
+    pub fn rough_size(&self) -> usize {
+        128 * 1024 + 1024 * (self.catalog.endpoints().count() + self.tables.discovered().count())
+    }
+
     /// Whether anything at all may be stopped.
     pub fn is_enforcing(&self) -> bool {
         matches!(self.mode(), Mode::Enforcing | Mode::Mixed)

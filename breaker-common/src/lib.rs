@@ -70,6 +70,9 @@ pub struct Vitals {
     pub netns: u64,
     /// The cgroup of the last caller that the agent was told of.
     pub told_cgroup: u64,
+    /// How many new callers have been noted since `noting_since`.
+    pub callers_noted: u64,
+    pub noting_since: u64,
 }
 
 /// What tells the agent whether the egress hook is worth its cost. Each CPU has its own.

@@ -20,7 +20,8 @@ const IDLE: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Addresses {
-    all: BTreeMap<SocketAddr, Address>,
+    /// Snapshots share each one until it changes.
+    all: BTreeMap<SocketAddr, Arc<Address>>,
     /// Those that this host has no route to.
     unroutable: BTreeSet<SocketAddr>,
     separate_circuits: usize,
@@ -30,15 +31,15 @@ pub(crate) struct Addresses {
 
 impl Addresses {
     pub fn get(&self, at: SocketAddr) -> Option<&Address> {
-        self.all.get(&at)
+        self.all.get(&at).map(Arc::as_ref)
     }
 
     pub fn get_mut(&mut self, at: SocketAddr) -> Option<&mut Address> {
-        self.all.get_mut(&at)
+        self.all.get_mut(&at).map(Arc::make_mut)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (SocketAddr, &Address)> {
-        self.all.iter().map(|(&at, address)| (at, address))
+        self.all.iter().map(|(&at, address)| (at, &**address))
     }
 
     pub fn at_ip(&self, ip: IpAddr) -> impl Iterator<Item = SocketAddr> {
@@ -58,7 +59,7 @@ impl Addresses {
     }
 
     pub fn link(&mut self, at: SocketAddr, id: EndpointId, make: impl FnOnce() -> Address) {
-        self.all.entry(at).or_insert_with(make).link(id);
+        Arc::make_mut(self.all.entry(at).or_insert_with(|| make().into())).link(id);
     }
 
     /// Gives an unlisted address a circuit, if it has none. Returns the one that had to make room.
@@ -75,7 +76,7 @@ impl Addresses {
         let is_full = self.evictable.len() >= MAX_DISCOVERED;
         let evicted = is_full.then(|| self.evictable.pop_until((true, Time::NEVER))).flatten();
         evicted.inspect(|&evicted| self.remove(evicted));
-        self.all.insert(at, Address::new(policy.clone(), seed, now));
+        self.all.insert(at, Address::new(policy.clone(), seed, now).into());
         evicted
     }
 
@@ -99,7 +100,7 @@ impl Addresses {
     }
 
     fn change_scopes(&mut self, at: SocketAddr, change: impl FnOnce(&mut Address)) {
-        if let Some(address) = self.all.get_mut(&at) {
+        if let Some(address) = self.all.get_mut(&at).map(Arc::make_mut) {
             self.separate_circuits -= address.separate_count();
             change(address);
             self.separate_circuits += address.separate_count();

@@ -13,6 +13,7 @@ use crate::{
     address::Address,
     planner::Planner,
     rechecks,
+    services::Links,
     steering::{self, Steering},
     suspicion::Suspicion,
     tables::Settings,
@@ -264,26 +265,28 @@ impl Model {
         } = layout;
         let discovery = Arc::new(defaults.for_unlisted());
         let paused = self.tables.is_paused();
-        self.tables.settings =
+        let settings =
             Settings { discovery, discover, never_refuse, gateway, steer_within_names, paused };
-        self.tables.quorum.set_size(quorum);
+        let touches_all = (self.tables.settings != settings) | self.tables.quorum.set_size(quorum);
+        self.tables.settings = settings;
 
-        let links = |tables: &Tables| -> Vec<_> {
-            tables.services.endpoints().map(|(id, it)| (id, it.addresses.clone())).collect()
-        };
-        let before = links(&self.tables);
-        self.tables.services.configure(upstreams, &mut self.seeds, now);
+        let (old, new) = self.tables.services.configure(upstreams, &mut self.seeds, now);
         self.planner.on_configured(&self.tables);
-        self.sampled.clear();
-        let by_rate = self.tables.services.endpoints().filter(|(_, it)| uses_rate(&it.circuit));
-        self.sampled.extend(by_rate.map(|(id, _)| Target::Endpoint(id)));
-        self.relink(before, links(&self.tables), now);
+        self.sampled.retain(|target| matches!(target, Target::Address(_)));
+        for (id, endpoint) in self.tables.services.endpoints() {
+            self.sampled.extend(uses_rate(&endpoint.circuit).then_some(Target::Endpoint(id)));
+            if touches_all {
+                self.planner.touch_endpoint(id);
+                self.touched.extend(&endpoint.addresses);
+            }
+        }
+        self.relink(old, new, now);
         for at in self.tables.discovered().collect::<Vec<_>>() {
             self.adopt_policy(at, now);
         }
     }
 
-    fn on_resolved(&mut self, answers: Vec<(EndpointId, Vec<SocketAddr>)>, now: Time) {
+    fn on_resolved(&mut self, answers: Links, now: Time) {
         let services = &mut self.tables.services;
         let before =
             answers.iter().map(|(id, new)| (*id, services.set_addresses(*id, new.clone())));
@@ -293,12 +296,7 @@ impl Model {
 
     /// Moves endpoints from their old addresses to their new ones. An address goes with the last
     /// of its endpoints, unless another has taken it up in the same step.
-    fn relink(
-        &mut self,
-        old: Vec<(EndpointId, Vec<SocketAddr>)>,
-        new: Vec<(EndpointId, Vec<SocketAddr>)>,
-        now: Time,
-    ) {
+    fn relink(&mut self, old: Links, new: Links, now: Time) {
         let mut affected = BTreeSet::new();
         for (id, addresses) in old {
             addresses.iter().for_each(|&at| _ = self.address(at).map(|it| it.unlink(id)));

@@ -14,8 +14,9 @@ pub(crate) struct Quorum {
 }
 
 impl Quorum {
-    pub fn set_size(&mut self, size: Option<usize>) {
-        self.size = size;
+    /// Says whether it was another.
+    pub fn set_size(&mut self, size: Option<usize>) -> bool {
+        std::mem::replace(&mut self.size, size) != size
     }
 
     pub fn tells_pods_apart(&self) -> bool {

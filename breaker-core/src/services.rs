@@ -1,13 +1,21 @@
 //! The table of upstreams and their endpoints. An endpoint is one record, with one id.
 
-use std::{collections::HashMap, net::SocketAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    net::SocketAddr,
+    sync::Arc,
+};
 
-use crate::{Circuit, EndpointId, Time, UpstreamId, UpstreamSpec};
+use crate::{Circuit, EndpointId, EndpointSpec, Time, UpstreamId, UpstreamSpec};
 
+/// Endpoints, each with its addresses.
+pub(crate) type Links = Vec<(EndpointId, Vec<SocketAddr>)>;
+
+/// Snapshots share each record until it changes.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Services {
-    upstreams: HashMap<UpstreamId, Upstream>,
-    endpoints: HashMap<EndpointId, Endpoint>,
+    upstreams: HashMap<UpstreamId, Arc<Upstream>>,
+    endpoints: HashMap<EndpointId, Arc<Endpoint>>,
 }
 
 #[derive(Clone, Debug)]
@@ -22,50 +30,82 @@ pub(crate) struct Upstream {
 pub(crate) struct Endpoint {
     pub upstream: UpstreamId,
     pub fallback: bool,
+    probed: bool,
     /// It learns from proxied requests and probes.
     pub circuit: Circuit,
     pub addresses: Vec<SocketAddr>,
 }
 
 impl Services {
-    /// Replaces the whole table. An endpoint whose id remains keeps its circuit.
-    pub fn configure(&mut self, specs: Vec<UpstreamSpec>, seeds: &mut fastrand::Rng, now: Time) {
-        let mut before = std::mem::take(self).endpoints;
-        self.endpoints.reserve(specs.iter().map(|spec| spec.endpoints.len()).sum());
-        for UpstreamSpec { id: upstream, min_pool_size, max_open, steer, endpoints } in specs {
+    /// Replaces the whole table. An endpoint whose id remains keeps its circuit. Returns the links
+    /// of the upstreams that differ, as they were and as they are.
+    pub fn configure(
+        &mut self,
+        specs: Vec<UpstreamSpec>,
+        seeds: &mut fastrand::Rng,
+        now: Time,
+    ) -> (Links, Links) {
+        let (same, changed): (Vec<_>, Vec<_>) = specs.into_iter().partition(|it| self.has(it));
+        let same: HashSet<_> = same.iter().map(|spec| spec.id).collect();
+        let others = self.upstreams.extract_if(|id, _| !same.contains(id));
+        let ids: BTreeSet<_> = others.flat_map(|(_, it)| it.endpoints.clone()).collect();
+        let mut before: BTreeMap<_, _> =
+            ids.iter().filter_map(|id| self.endpoints.remove_entry(id)).collect();
+        let old = before.iter().map(|(&id, it)| (id, it.addresses.clone())).collect();
+        let mut new = Links::new();
+        for UpstreamSpec { id: upstream, min_pool_size, max_open, steer, endpoints } in changed {
             let ids = endpoints.iter().map(|spec| spec.id).collect();
-            self.upstreams
-                .insert(upstream, Upstream { endpoints: ids, min_pool_size, max_open, steer });
-            for spec in endpoints {
-                let mut circuit = before.remove(&spec.id).map_or_else(
-                    || Circuit::new(spec.policy.clone(), seeds.u64(..), now),
-                    |endpoint| endpoint.circuit,
+            let pool = Upstream { endpoints: ids, min_pool_size, max_open, steer };
+            self.upstreams.insert(upstream, pool.into());
+            for EndpointSpec { id, fallback, probed, policy, addresses } in endpoints {
+                let mut circuit = before.remove(&id).map_or_else(
+                    || Circuit::new(policy.clone(), seeds.u64(..), now),
+                    |endpoint| Arc::unwrap_or_clone(endpoint).circuit,
                 );
-                circuit.set_policy(spec.policy, now);
-                if !spec.probed {
+                circuit.set_policy(policy, now);
+                if !probed {
                     circuit.forget_probes();
                 }
-                let (fallback, addresses) = (spec.fallback, spec.addresses);
-                self.endpoints.insert(spec.id, Endpoint { upstream, fallback, circuit, addresses });
+                new.push((id, addresses.clone()));
+                let endpoint = Endpoint { upstream, fallback, probed, circuit, addresses };
+                self.endpoints.insert(id, endpoint.into());
             }
         }
+        (old, new)
+    }
+
+    /// Whether the table has this upstream just so.
+    fn has(&self, spec: &UpstreamSpec) -> bool {
+        let has_endpoint =
+            |EndpointSpec { id, fallback, probed, policy, addresses }: &EndpointSpec| {
+                self.endpoint(*id).is_some_and(|it| {
+                    (&it.fallback, &it.probed, it.circuit.policy(), &it.addresses)
+                        == (fallback, probed, policy, addresses)
+                })
+            };
+        let UpstreamSpec { id, min_pool_size, max_open, steer, ref endpoints } = *spec;
+        self.upstream(id).is_some_and(|it| {
+            (it.min_pool_size, it.max_open, it.steer) == (min_pool_size, max_open, steer)
+                && it.endpoints.iter().eq(endpoints.iter().map(|spec| &spec.id))
+                && endpoints.iter().all(has_endpoint)
+        })
     }
 
     pub fn upstream(&self, id: UpstreamId) -> Option<&Upstream> {
-        self.upstreams.get(&id)
+        self.upstreams.get(&id).map(Arc::as_ref)
     }
 
     pub fn endpoint(&self, id: EndpointId) -> Option<&Endpoint> {
-        self.endpoints.get(&id)
+        self.endpoints.get(&id).map(Arc::as_ref)
     }
 
     pub fn endpoints(&self) -> impl Iterator<Item = (EndpointId, &Endpoint)> {
-        self.endpoints.iter().map(|(&id, endpoint)| (id, endpoint))
+        self.endpoints.iter().map(|(&id, endpoint)| (id, &**endpoint))
     }
 
     /// Changes an endpoint's circuit, unless that would trip more of its pool than may be open.
     pub fn change_circuit(&mut self, id: EndpointId, change: impl FnOnce(&mut Circuit)) {
-        let Some(endpoint) = self.endpoints.get_mut(&id) else { return };
+        let Some(endpoint) = self.endpoints.get_mut(&id).map(Arc::make_mut) else { return };
         let upstream = &self.upstreams[&endpoint.upstream];
         let limit = upstream.max_open.filter(|_| !endpoint.fallback);
         let before = (limit.is_some() && endpoint.circuit.opened_at().is_none())
@@ -77,13 +117,13 @@ impl Services {
         let pool = upstream.endpoints.iter().map(|id| &self.endpoints[id]);
         let open = pool.filter(|it| !it.fallback && it.circuit.opened_at().is_some()).count();
         if let Some(endpoint) = self.endpoints.get_mut(&id).filter(|_| Some(open) > limit) {
-            endpoint.circuit = before;
+            Arc::make_mut(endpoint).circuit = before;
         }
     }
 
     /// Returns the addresses that it had before.
     pub fn set_addresses(&mut self, id: EndpointId, addresses: Vec<SocketAddr>) -> Vec<SocketAddr> {
-        let endpoint = self.endpoints.get_mut(&id);
+        let endpoint = self.endpoints.get_mut(&id).map(Arc::make_mut);
         endpoint.map_or(Vec::new(), |found| std::mem::replace(&mut found.addresses, addresses))
     }
 }

@@ -21,7 +21,7 @@ pub struct Tables {
     pub(crate) settings: Settings,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Settings {
     /// The policy of addresses that no endpoint resolves to.
     pub discovery: Arc<Policy>,

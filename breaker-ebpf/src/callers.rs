@@ -20,6 +20,9 @@ static SENDERS: LruHashMap<Sender, CallerRecord, MAX_CALLERS> = LruHashMap::new(
 
 /// A caller that goes on being refused or steered is news again after so many nanoseconds.
 const RETELL: u64 = 10_000_000_000;
+/// At most [`MAX_CALLERS`] new callers are noted in so many nanoseconds. More would only push each
+/// other out of the map, and an insert costs half as much as the rest of a refusal.
+const NOTING_PERIOD: u64 = 1_000_000_000;
 
 #[derive(Clone, Copy)]
 pub enum Action {
@@ -83,6 +86,13 @@ fn add<K>(
         }
         return is_news;
     }
+    let Some(vitals) = maps::vitals() else { return false };
+    if now > vitals.noting_since + NOTING_PERIOD {
+        (vitals.noting_since, vitals.callers_noted) = (now, 0);
+    } else if vitals.callers_noted >= MAX_CALLERS as u64 {
+        return false;
+    }
+    vitals.callers_noted += 1;
     let mut record =
         CallerRecord { last: now, told: now, process: *process, ..CallerRecord::default() };
     *count_of(&mut record, action) = 1;

@@ -82,6 +82,26 @@ struct Tcp {
     urgent: u16,
 }
 
+/// A frame from its EtherType to its TCP flags, if it has neither a VLAN tag nor IPv4 options.
+#[repr(C, align(8))]
+#[derive(Default)]
+struct Usual {
+    ether_type: u16,
+    version_length: u8,
+    between: [u8; 32],
+    flags: u8,
+}
+
+/// Nearly every packet is no SYN, and for most of them one read shows that.
+#[inline(always)]
+fn is_plainly_no_syn(ctx: &XdpContext) -> bool {
+    load::<Usual>(ctx, size_of::<Macs>() as u32).is_some_and(|it| {
+        it.ether_type == ETHER_IPV4.to_be()
+            && it.version_length == 0x45
+            && it.flags & (SYN | ACK) != SYN
+    })
+}
+
 /// A whole, unfragmented SYN.
 #[derive(Default)]
 pub struct Syn {
@@ -104,6 +124,9 @@ struct Segment {
 impl Syn {
     #[inline(always)]
     pub fn parse(ctx: &XdpContext) -> Option<Self> {
+        if is_plainly_no_syn(ctx) {
+            return None;
+        }
         let mut offset = size_of::<Macs>() as u32;
         let mut ether_type = u16::from_be(load(ctx, offset)?);
         for _ in 0..MAX_VLAN_TAGS {

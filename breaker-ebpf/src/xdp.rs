@@ -19,7 +19,8 @@ pub fn reset_syn(ctx: XdpContext) -> u32 {
 fn try_reset(ctx: &XdpContext) -> Option<u32> {
     let syn = Syn::parse(ctx)?;
     let key = syn.destination();
-    let (control, rule, now) = (maps::control()?, maps::rule(&key)?, maps::now());
+    let rule = maps::rule(&key).filter(|rule| rule.open_until | rule.held_until != 0)?;
+    let (control, now) = (maps::control()?, maps::now());
     // HalfOpen passes everything: this hook sees no outcomes, so it cannot run a trial.
     if now >= control.lease_until
         || !rule.is_open(now)

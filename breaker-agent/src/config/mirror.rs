@@ -91,7 +91,13 @@ impl Mirror {
             }
             let fallback = !endpoints.is_empty();
             let (policy, origins) = (policy.clone(), global.origins);
-            endpoints.push(Endpoint { location, via: None, fallback, policy, origins });
+            endpoints.push(Endpoint {
+                location: location.into(),
+                via: None,
+                fallback,
+                policy,
+                origins,
+            });
         }
         let first = endpoints.first().ok_or(format!("there is no URL; {FORM}"))?;
         // A Python index has relative links that lead out of its own path.

@@ -117,17 +117,27 @@ pub struct Upstream {
     pub steer: bool,
     pub trust: Trust,
     pub protocol: Protocol,
-    pub probe: Option<Probe>,
+    pub probe: Option<Box<Probe>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Endpoint {
-    pub location: Location,
+    pub location: Arc<Location>,
     /// The company's proxy, if the agent reaches the endpoint through one.
     pub via: Option<Box<Location>>,
     pub fallback: bool,
     pub policy: Arc<Policy>,
     pub origins: Origins,
+}
+
+impl Endpoint {
+    /// The host that the agent connects to, unless that is an IP address.
+    pub fn dialled_name(&self) -> Option<&str> {
+        match &self.via.as_deref().unwrap_or(&self.location).host {
+            Host::Name(name) => Some(name),
+            Host::Ip(_) => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

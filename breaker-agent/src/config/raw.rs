@@ -30,7 +30,7 @@ pub fn list<T: Clone>(key: &List<T>) -> Option<Vec<T>> {
 #[serde(default)]
 pub struct File {
     pub circuit_breaker: Policy,
-    pub upstreams: Named<Upstream>,
+    pub upstreams: Named<Box<Upstream>>,
     pub kernel: Kernel,
     pub kubernetes: Kubernetes,
     pub admin: Admin,
@@ -107,7 +107,7 @@ pub struct Upstream {
     pub credentials_to_fallback: Key<bool>,
     pub access_log: Key<bool>,
     pub steer: Key<bool>,
-    pub probe: Option<Probe>,
+    pub probe: Option<Box<Probe>>,
 }
 
 #[derive(Debug, Default, Deserialize)]

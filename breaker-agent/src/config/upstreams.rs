@@ -54,7 +54,7 @@ pub fn resolve(
 ) -> Result<Vec<Arc<Upstream>>, Problem> {
     let drafts = gather(source, file)?;
     let mut upstreams = Vec::new();
-    let mut endpoints = 0;
+    let (mut endpoints, usual) = (0, Arc::new(global.clone().finish()));
     let (mut unused, mut forward_proxy) = (Vec::new(), None);
     let mut add_forward_proxy = |upstream: &mut Upstream, warnings: &mut Vec<Problem>| {
         let is_dialled = upstream.listen.is_some() || upstream.probe.is_some();
@@ -72,6 +72,9 @@ pub fn resolve(
             continue;
         };
         let mut upstream = build(source, draft, place, global)?;
+        // Thousands of upstreams with no override need only one copy of their policy.
+        let alike = upstream.endpoints.iter_mut().filter(|it| it.policy == usual);
+        alike.for_each(|it| it.policy = usual.clone());
         add_forward_proxy(&mut upstream, warnings);
         let is_unset =
             draft.table.is_some_and(|(_, table)| table.credentials_to_fallback.is_none());
@@ -233,7 +236,7 @@ fn build(
         steer: get(&table.steer).unwrap_or(false),
         trust: trust::resolve(source, table)?,
         protocol: protocol(table)?,
-        probe: table.probe.as_ref().map(|table| probe(source, table)).transpose()?,
+        probe: table.probe.as_ref().map(|table| probe(source, table).map(Box::new)).transpose()?,
     })
 }
 
@@ -312,7 +315,7 @@ fn with_policies(
     let common = finish(named);
     let endpoint = |(location, fallback): (Location, bool)| {
         let (origins, policy) = own.get(location.label.as_str()).unwrap_or(&common).clone();
-        Endpoint { location, via: None, fallback, policy, origins }
+        Endpoint { location: location.into(), via: None, fallback, policy, origins }
     };
     Ok(locations.into_iter().map(endpoint).collect())
 }

@@ -4,7 +4,9 @@
 //! hooks' lease, so if it is ever stuck even so, the kernel stops refusing.
 
 mod announce;
+mod apply;
 mod cgroups;
+mod commands;
 mod holds;
 mod incidents;
 mod journal;
@@ -14,12 +16,9 @@ mod refusals;
 mod state;
 mod traffic;
 
-use std::{future::pending, io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{future::pending, io, path::PathBuf, sync::Arc, time::Duration};
 
-use breaker_core::{
-    Command, Event as Fact, Model, Observation, Plan, Scope, State, Subject, SuccessCounts, Target,
-    Time, Transition, watch,
-};
+use breaker_core::{Event as Fact, Model, Scope, SuccessCounts, Time, watch};
 use cgroups::CgroupNames;
 use holds::Keeper;
 use incidents::Recorder;
@@ -32,13 +31,12 @@ use traffic::{Sources, Traffic};
 
 use crate::{
     api::EventKind,
-    bpf::{self, LEASE, Maps, Report, Reports, RingBuffers, Settings},
+    bpf::{self, LEASE, Maps, Report, Reports, RingBuffers},
     clock::{self, Moment},
     event::{Event, Events, Notice},
     holds::Holds,
-    net,
-    routes::{Catalog, select},
-    snapshot::{Attachment, Condition, Published, Series, Snapshot},
+    routes::Catalog,
+    snapshot::{Attachment, Condition, Published, Snapshot},
     sources::{BackendDials, Rechecks},
     task,
 };
@@ -255,14 +253,6 @@ impl Control {
         deadlines.into_iter().flatten().fold(self.next_tick, Time::min)
     }
 
-    fn expire_holds(&mut self, now: Time) {
-        let ended = self.holds.expire(now);
-        if !ended.is_empty() {
-            self.apply_holds();
-            self.announce_control(ended);
-        }
-    }
-
     fn tick(&mut self, now: Time) {
         (self.next_tick, self.ticks) = (now + TICK, self.ticks + 1);
         self.renew_lease();
@@ -283,163 +273,6 @@ impl Control {
             );
             self.apply_holds();
             self.check_routes(self.model.tables().unroutable().collect());
-        }
-    }
-
-    fn step(&mut self, fact: Fact) {
-        if let Fact::RequestEnded { endpoint, observation: Observation::Fault(fault), .. } = &fact
-            && self.catalog.endpoint(*endpoint).is_some_and(|it| it.policy.break_on.counts(fault))
-        {
-            let target = Target::Endpoint(*endpoint);
-            self.recorder.on_failure(target, fault, self.model.tables(), clock::now());
-        }
-        let plan = self.model.handle(fact, clock::now());
-        self.apply(plan);
-    }
-
-    /// The kernel is told first, then the proxy, and people last.
-    fn apply(&mut self, plan: Plan) {
-        let (catalog, tables) = (&*self.catalog, self.model.tables());
-        if let Some(kernel) = &mut self.kernel {
-            for &(at, scope, rule) in &plan.rules {
-                let target = Target::Address(at);
-                match rule {
-                    None if scope == Scope::Shared => {
-                        self.recorder.on_forgotten(target, || kernel.tally(at, catalog));
-                    }
-                    // It may be refused or steered from with no failure of its own.
-                    Some(rule) if rule.held_until.is_some() || rule.steer_to.is_some() => {
-                        self.recorder.open(target, tables, clock::now());
-                    }
-                    _ => {}
-                }
-            }
-            kernel.apply(&plan, catalog, tables, &mut self.journal);
-        }
-        for (id, published) in plan.endpoints {
-            if let Some(endpoint) = catalog.endpoint(id) {
-                endpoint.state.publish(published);
-            }
-        }
-        plan.rotations.into_iter().for_each(|(id, rotation)| catalog.publish(id, rotation));
-        plan.rechecks.into_iter().for_each(|(at, recheck)| self.rechecks.set(at, recheck));
-        plan.dials
-            .into_iter()
-            .for_each(|(service, pod, all)| self.backend_dials.start(service, pod, all));
-        for (at, fault) in plan.failed_handshakes {
-            let sources = Sources::new(catalog, &self.kernel);
-            self.traffic.on_trouble(Series::Address(at), 1, sources, clock::now());
-            let owner = catalog.owner(tables.endpoints_at(at));
-            catalog.stops_of(owner).failed_handshakes.count_fault(&fault);
-            self.recorder.on_failure(Target::Address(at), &fault, tables, clock::now());
-        }
-        // An endpoint is as healthy as its healthiest address, so when one of them opens, it
-        // matters whether the others can be tried at all.
-        let mut siblings = Vec::new();
-        for Transition { subject, to, .. } in &plan.transitions {
-            if let (&Subject::Address(at, Scope::Shared), State::Open) = (subject, to.state) {
-                let all = tables.endpoints_at(at).flat_map(|id| tables.addresses_of(id));
-                siblings.extend(all.filter(|&&sibling| sibling != at));
-            }
-        }
-        plan.transitions.into_iter().for_each(|transition| self.announce(transition));
-        plan.steering.into_iter().for_each(|(at, scope, to)| self.announce_steering(at, scope, to));
-        plan.targets.into_iter().for_each(|(at, scope, _)| self.announce_targets(at, scope));
-        self.check_routes(siblings);
-    }
-
-    fn check_routes(&mut self, addresses: Vec<SocketAddr>) {
-        addresses.into_iter().for_each(|at| self.step(Fact::Routable(at, net::has_route(at))));
-    }
-
-    fn configure(&mut self) {
-        let Attachment { per_pod, interfaces, .. } = &self.condition.attachment;
-        let layout = self.catalog.layout(*per_pod, !interfaces.is_empty());
-        self.move_addresses(Fact::Configured(Box::new(layout)));
-        if !self.follows_fleet() {
-            let ended = self.holds.leave_fleet(clock::now());
-            self.announce_control(ended);
-        }
-        self.apply_holds();
-        self.renew_lease();
-    }
-
-    fn on_resolved(&mut self, host: String) {
-        let endpoints = self.catalog.endpoints_named(&host);
-        let answers = endpoints.map(|it| (it.id, it.connector.addresses())).collect();
-        if self.catalog.config.kernel.never_refuse.names.iter().any(|it| it.name == host) {
-            self.configure();
-        } else {
-            self.move_addresses(Fact::Resolved(answers));
-        }
-        let sources = Sources::new(&self.catalog, &self.kernel);
-        for endpoint in self.catalog.endpoints_named(&host) {
-            for &at in self.model.tables().addresses_of(endpoint.id) {
-                self.traffic.on_listed(Series::Address(at), sources);
-            }
-        }
-    }
-
-    /// Takes a step after which an address may belong to another upstream.
-    fn move_addresses(&mut self, fact: Fact) {
-        self.step(fact);
-        if let Some(kernel) = &mut self.kernel {
-            kernel.reassign(&self.catalog, self.model.tables());
-        }
-    }
-
-    fn on_holds(&mut self, Holds { holds, resets, .. }: Holds, fleet: bool) {
-        let sentences = self.holds.replace(holds, fleet, clock::now());
-        for target in if fleet { self.holds.take_resets(resets) } else { Vec::new() } {
-            let selection = select(&self.catalog, self.model.tables(), &self.directory, &target);
-            let targets: Vec<_> = selection.iter().flat_map(|it| it.targets()).collect();
-            targets.into_iter().for_each(|it| self.step(Fact::Command(it, Command::Reset)));
-            self.announce_control([format!("for the fleet, {target} is reset")]);
-        }
-        self.apply_holds();
-        self.announce_control(sentences);
-    }
-
-    fn follows_fleet(&self) -> bool {
-        self.condition.attachment.per_pod && self.catalog.config.kubernetes.holds.is_some()
-    }
-
-    /// Brings the model in step with the holds. A fleet whose holds are unread may be paused.
-    fn apply_holds(&mut self) {
-        let paused = self.holds.is_paused()
-            || self.catalog.config.observe_only
-            || (self.follows_fleet() && !self.holds.has_read_fleet());
-        if paused != self.model.tables().is_paused() {
-            self.step(Fact::Paused(paused));
-            self.renew_lease();
-        }
-        let before = self.holds.plan(&self.catalog, self.model.tables(), &self.directory);
-        for (&target, &command) in &before {
-            // One whose time is up ends in the model by itself.
-            let is_over = matches!(command, Command::ForceOpen(end) | Command::ForceClosed(end) if end <= clock::now());
-            if !is_over && !self.holds.forced.contains_key(&target) {
-                self.step(Fact::Command(target, Command::Reset));
-            }
-        }
-        // Endpoints come first, since a command to one resets its addresses.
-        for (target, command) in self.holds.forced.clone() {
-            if before.get(&target) != Some(&command) || self.model.tables().forced(target).is_none()
-            {
-                self.step(Fact::Command(target, command));
-            }
-        }
-    }
-
-    fn renew_lease(&mut self) {
-        let config = &self.catalog.config;
-        let settings = Settings {
-            discover: config.kernel.discover || self.directory.opted_in() > 0,
-            paused: self.model.tables().is_paused(),
-            notes_programs: config.is_for_job,
-            slow: config.defaults.slow_after(),
-        };
-        if let Some(kernel) = &mut self.kernel {
-            kernel.renew_lease(settings, &mut self.journal);
         }
     }
 

@@ -37,7 +37,7 @@ use crate::{
 pub struct Connector {
     /// Never reused, so it can key a pool of connections.
     pub id: u64,
-    pub location: Location,
+    pub location: Arc<Location>,
     /// The company's proxy, if the endpoint is reached through one.
     pub via: Option<Box<Location>>,
     /// The name of the host that is dialled. `None` if that is an IP address.
@@ -186,7 +186,7 @@ impl Connector {
         let stream =
             within(policy.connect_timeout, securing).await.ok_or(Failure::TlsTimeout)??;
         let agreed = stream.get_ref().1.alpn_protocol().map(|it| it == b"h2");
-        (agreed == Some(true)).then(|| bound_silence(stream.get_ref().0));
+        (agreed == Some(true)).then(|| bound_silence(&stream.get_ref().0.stream));
         Ok((Sender::start(stream, socket, agreed == Some(true)).await?, agreed.is_none()))
     }
 
@@ -197,7 +197,7 @@ impl Connector {
         path: PathAndQuery,
         sender: &Sender<B>,
     ) -> Result<(), Failure> {
-        let Location { authority, scheme, .. } = &self.location;
+        let Location { authority, scheme, .. } = &*self.location;
         let mut parts = uri::Parts::default();
         parts.path_and_query = Some(path);
         if let Sender::Http2(..) = sender {

@@ -10,6 +10,7 @@ pub mod listen;
 mod metered;
 mod name;
 mod post;
+mod read_ahead;
 mod sender;
 mod tls;
 mod tunnel;

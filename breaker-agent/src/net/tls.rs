@@ -11,7 +11,7 @@ use rustls::{
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::{failure::Failure, verify::Verifier};
+use super::{failure::Failure, read_ahead::ReadAhead, verify::Verifier};
 use crate::config::{Host, Trust, crypto};
 
 static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
@@ -75,14 +75,17 @@ impl Tls {
         stream: TcpStream,
         host: &Host,
         offer: Offer,
-    ) -> Result<TlsStream<TcpStream>, Failure> {
+    ) -> Result<TlsStream<ReadAhead>, Failure> {
         let name = match host {
             Host::Ip(ip) => ServerName::from(*ip),
             Host::Name(name) => ServerName::try_from(name.clone())
                 .map_err(|error| Failure::Local(error.to_string()))?,
         };
         let connector = &self.0[usize::from(offer.verified)][usize::from(offer.http2)];
-        connector.connect(name, stream).await.map_err(|error| Failure::of_tls(&error))
+        connector
+            .connect(name, ReadAhead::new(stream))
+            .await
+            .map_err(|error| Failure::of_tls(&error))
     }
 }
 

@@ -1,75 +1,32 @@
 //! Prometheus metrics. Discovered addresses share one label, so series do not grow with them.
-//!
-//! Counters and gauges are written straight into the text. The `prometheus` crate builds an object
-//! for every series and label first, which took 90 MiB at 10,000 endpoints.
 
 use std::{
     collections::HashSet,
-    fmt::Write,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use breaker_core::{State, balance, endpoint_report};
-use prometheus::{TextEncoder, core::Collector};
 
-use super::{safety::DISCOVERED, webhook};
+use super::{exposition::Exposition, safety::DISCOVERED, webhook};
 use crate::{
     api, logging,
-    routes::{Endpoint, Layer, Listed},
+    routes::{Endpoint, Layer, Listed, Stops},
     snapshot::{Part, Snapshot},
 };
 
 const STATES: [(State, &str); 3] =
     [(State::Closed, "closed"), (State::HalfOpen, "half_open"), (State::Open, "open")];
 
-/// The text format wants the series of one name together, so each family is written in one go.
-#[derive(Default)]
-struct Exposition {
-    text: String,
-    name: &'static str,
-    /// The help of the current family, until its first series is written.
-    help: Option<&'static str>,
-}
-
-impl Exposition {
-    /// A name that ends in `_total` is a counter.
-    fn family(&mut self, name: &'static str, help: &'static str) -> &mut Self {
-        (self.name, self.help) = (name, Some(help));
-        self
-    }
-
-    fn add(&mut self, labels: &[(&str, &str)], value: u64) {
-        let Self { text, name, help } = self;
-        if let Some(help) = help.take() {
-            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-            _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}");
-        }
-        text.push_str(name);
-        for (index, (label, value)) in labels.iter().enumerate() {
-            text.extend([if index == 0 { "{" } else { "," }, label, "=\""]);
-            if value.contains(['\\', '"', '\n']) {
-                text.push_str(
-                    &value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"),
-                );
-            } else {
-                text.push_str(value);
-            }
-            text.push('"');
-        }
-        _ = writeln!(text, "{} {value}", if labels.is_empty() { "" } else { "}" });
-    }
-}
-
-pub fn metrics(snapshot: &Snapshot, dropped_events: u64) -> Vec<u8> {
-    let mut out = Exposition::default();
+pub async fn metrics(mut out: Exposition, snapshot: &Snapshot, dropped_events: u64) {
     of_agent(&mut out, snapshot, dropped_events);
     of_kernel(&mut out, snapshot);
-    of_upstreams(&mut out, snapshot);
-    of_endpoints(&mut out, snapshot);
+    of_stops(&mut out, snapshot).await;
+    of_pools(&mut out, snapshot).await;
+    of_endpoints(&mut out, snapshot).await;
     if snapshot.catalog.config.admin.nora_metrics {
-        for_nora(&mut out, snapshot);
+        for_nora(&mut out, snapshot).await;
     }
-    out.text.into()
+    out.finish().await;
 }
 
 fn of_agent(out: &mut Exposition, snapshot: &Snapshot, dropped_events: u64) {
@@ -137,106 +94,125 @@ fn of_kernel(out: &mut Exposition, snapshot: &Snapshot) {
     .add(&[], failed.len() as u64);
 }
 
-fn of_upstreams(out: &mut Exposition, snapshot: &Snapshot) {
+async fn of_stops(out: &mut Exposition, snapshot: &Snapshot) {
     let catalog = &snapshot.catalog;
     let listed = catalog.listed.iter().map(|it| (&*it.config.name, &it.upstream.counters.stops));
     let all = listed.chain(snapshot.kernel.is_some().then_some((DISCOVERED, &*catalog.discovered)));
-    let mut by_layer = |name, help, count: fn(&Layer) -> &AtomicU64| {
-        out.family(name, help);
-        for (upstream, stops) in all.clone() {
+    let mut by_layer = async |name, help, count: fn(&Layer) -> &AtomicU64| {
+        let write = |out: &mut Exposition, (upstream, stops): (&str, &Stops)| {
             for (layer, counts) in stops.layers() {
                 out.add(&[("upstream", upstream), ("layer", layer)], count(counts).load(Relaxed));
             }
-        }
+        };
+        out.family(name, help).each(all.clone(), write).await;
     };
     let help = "Connections and requests stopped by an open circuit.";
-    by_layer("breaker_rejections_total", help, |it| &it.stopped);
+    by_layer("breaker_rejections_total", help, |it| &it.stopped).await;
     let help = "Let by only because enforcement is off.";
-    by_layer("breaker_would_reject_total", help, |it| &it.would_stop);
+    by_layer("breaker_would_reject_total", help, |it| &it.would_stop).await;
     let help = "Let by only because enforcement is off, and then successful.";
-    by_layer("breaker_would_reject_wrongly_total", help, |it| &it.wrongly);
+    by_layer("breaker_would_reject_wrongly_total", help, |it| &it.wrongly).await;
 
+    let all = all.map(|(name, stops)| (("upstream", name), stops));
     out.family("breaker_steered_total", "Connects that the kernel sent to another address.");
-    all.clone().for_each(|(name, it)| out.add(&[("upstream", name)], it.steered.load(Relaxed)));
+    out.each(all.clone(), |out, (name, it)| out.add(&[name], it.steered.load(Relaxed))).await;
     out.family("breaker_freed_total", "Waiting, stalled and unanswered connections that were cut.");
-    all.clone().for_each(|(name, it)| out.add(&[("upstream", name)], it.freed.load(Relaxed)));
+    out.each(all.clone(), |out, (name, it)| out.add(&[name], it.freed.load(Relaxed))).await;
 
     let help = "Direct clients' handshakes that failed or stayed pending.";
     out.family("breaker_handshake_failures_total", help);
-    for (upstream, stops) in all {
+    out.each(all, |out, (name, stops)| {
         for (class, count) in stops.failed_handshakes.by_class() {
             if matches!(class, "network_error" | "timeout") {
-                out.add(&[("upstream", upstream), ("class", class)], count);
+                out.add(&[name, ("class", class)], count);
             }
         }
-    }
-    out.family("breaker_pool_size", "Endpoints that take their turn now.");
-    for Listed { upstream, config, .. } in &catalog.listed {
-        out.add(&[("upstream", &config.name)], upstream.route.load().rotation.turns.len() as u64);
-    }
-
-    let proxied = catalog.listed.iter().filter(|it| it.config.listen.is_some());
-    let proxied = proxied.map(|it| ([("upstream", &*it.config.name)], &it.upstream.counters));
-    out.family("breaker_retries_total", "Requests that moved to another endpoint.");
-    proxied.clone().for_each(|(labels, it)| out.add(&labels, it.retries.load(Relaxed)));
-    out.family("breaker_shed_total", "Requests answered with 503 because of max_in_flight.");
-    proxied.clone().for_each(|(labels, it)| out.add(&labels, it.shed.load(Relaxed)));
-    let latency = proxied.flat_map(|(_, it)| it.latency.collect()).reduce(|mut all, mut one| {
-        all.mut_metric().extend(one.take_metric());
-        all
-    });
-    TextEncoder::new()
-        .encode_utf8(latency.as_slice(), &mut out.text)
-        .expect("a histogram has a name and a series");
+    })
+    .await;
 }
 
-fn of_endpoints(out: &mut Exposition, snapshot: &Snapshot) {
+async fn of_pools(out: &mut Exposition, snapshot: &Snapshot) {
+    let listed = snapshot.catalog.listed.iter();
+    out.family("breaker_pool_size", "Endpoints that take their turn now.");
+    out.each(listed.clone(), |out, Listed { upstream, config, .. }| {
+        out.add(&[("upstream", &config.name)], upstream.route.load().rotation.turns.len() as u64);
+    })
+    .await;
+
+    let proxied = listed.filter(|it| it.config.listen.is_some());
+    let proxied = proxied.map(|it| (("upstream", &*it.config.name), &it.upstream.counters));
+    out.family("breaker_retries_total", "Requests that moved to another endpoint.");
+    out.each(proxied.clone(), |out, (name, it)| out.add(&[name], it.retries.load(Relaxed))).await;
+    out.family("breaker_shed_total", "Requests answered with 503 because of max_in_flight.");
+    out.each(proxied.clone(), |out, (name, it)| out.add(&[name], it.shed.load(Relaxed))).await;
+    let help = "From the start of a proxied attempt to its response headers.";
+    out.family("breaker_upstream_latency_seconds", help);
+    out.each(proxied, |out, (name, it)| {
+        let mut so_far = 0;
+        for (bound, count) in it.latency.buckets() {
+            so_far += count;
+            let bound = bound.map_or("+Inf".into(), |it| it.as_secs_f64().to_string());
+            out.add_part("_bucket", &[name, ("le", &bound)], so_far);
+        }
+        out.add_part("_sum", &[name], it.latency.sum().as_secs_f64());
+        out.add_part("_count", &[name], so_far);
+    })
+    .await;
+}
+
+async fn of_endpoints(out: &mut Exposition, snapshot: &Snapshot) {
     fn labels<'a>((listed, endpoint): (&'a Listed, &'a Endpoint)) -> [(&'a str, &'a str); 2] {
         [("upstream", &listed.config.name), ("endpoint", &endpoint.connector.location.label)]
     }
     let all = snapshot.catalog.endpoints().map(|(listed, it)| (labels((listed, it)), listed, it));
     out.family("breaker_state", "An endpoint's circuit: 0 closed, 1 open, 2 half-open.");
-    for (labels, _, endpoint) in all.clone() {
+    out.each(all.clone(), |out, (labels, _, endpoint)| {
         if let Some(report) = endpoint_report(&snapshot.tables, endpoint.id, snapshot.moment.now) {
             out.add(&labels, api::State::from(report.state) as u64);
         }
-    }
-    out.family(
-        "breaker_transitions_total",
-        "Changes of an endpoint's state, by the state entered.",
-    );
-    for ([name, url], _, endpoint) in all.clone() {
+    })
+    .await;
+    let help = "Changes of an endpoint's state, by the state entered.";
+    out.family("breaker_transitions_total", help);
+    out.each(all.clone(), |out, ([name, url], _, endpoint)| {
         for (state, word) in STATES {
             let count = endpoint.state.transitions[state as usize].load(Relaxed);
             out.add(&[name, url, ("to", word)], count);
         }
-    }
+    })
+    .await;
     out.family("breaker_outcomes_total", "Proxied attempts, by how they ended.");
-    for ([name, url], _, endpoint) in all.clone().filter(|(_, it, _)| it.config.listen.is_some()) {
+    let proxied = all.clone().filter(|(_, it, _)| it.config.listen.is_some());
+    out.each(proxied, |out, ([name, url], _, endpoint)| {
         for (class, count) in endpoint.state.outcomes.by_class() {
             out.add(&[name, url, ("class", class)], count);
         }
-    }
+    })
+    .await;
     out.family("breaker_probes_total", "Probes, by result.");
-    for ([name, url], _, endpoint) in all.filter(|(_, it, _)| it.config.probe.is_some()) {
+    let probed = all.filter(|(_, it, _)| it.config.probe.is_some());
+    out.each(probed, |out, ([name, url], _, endpoint)| {
         out.add(&[name, url, ("result", "passed")], endpoint.state.probes_passed.load(Relaxed));
         out.add(&[name, url, ("result", "failed")], endpoint.state.probes_failed.load(Relaxed));
-    }
+    })
+    .await;
 }
 
-fn for_nora(out: &mut Exposition, snapshot: &Snapshot) {
+async fn for_nora(out: &mut Exposition, snapshot: &Snapshot) {
     let all = snapshot.catalog.endpoints().map(|(_, it)| ([("registry", &*it.target)], it));
     out.family("nora_circuit_breaker_state", "0 closed, 1 open or still down, 2 recovering.");
-    for (labels, endpoint) in all.clone() {
+    out.each(all.clone(), |out, (labels, endpoint)| {
         if let Some(report) = endpoint_report(&snapshot.tables, endpoint.id, snapshot.moment.now) {
             // NORA's alert waits for five unbroken minutes of 1, which a trial must not interrupt.
             out.add(&labels, if report.down { 1 } else { api::State::from(report.state) as u64 });
         }
-    }
+    })
+    .await;
     let help = "Requests and connections stopped while it was open.";
     out.family("nora_circuit_breaker_rejections_total", help);
-    for (labels, endpoint) in all {
+    out.each(all, |out, (labels, endpoint)| {
         let rejected = endpoint.upstream.stops.proxy.stopped.load(Relaxed);
         out.add(&labels, rejected + endpoint.state.refused.load(Relaxed));
-    }
+    })
+    .await;
 }

@@ -10,6 +10,7 @@ mod callers;
 mod commands;
 mod dashboard;
 mod explain;
+mod exposition;
 mod failures;
 mod metrics;
 mod renderings;

@@ -1,7 +1,7 @@
-//! Shares one rendering of a large page between the callers who ask for it together.
+//! Shares what a large page is made of between the callers who ask for it together.
 //!
-//! With 10,000 endpoints the metrics are some 14 MB of text, and sixty scrapes must not mean sixty
-//! copies. A caller gets a rendering whose snapshot was taken after it asked, so it still sees the
+//! With 10,000 endpoints the status is several megabytes of text, and sixty callers must not mean
+//! sixty copies. A caller gets one whose snapshot was taken after it asked, so it still sees the
 //! effect of whatever it did before.
 
 use std::{
@@ -9,16 +9,17 @@ use std::{
     time::Instant,
 };
 
-use bytes::Bytes;
-
 /// While slow readers hold this much in earlier renderings, new callers share the latest one.
 const MAX_HELD_BYTES: usize = 16 << 20;
 
 /// The renderings of one page that are still being sent, oldest first, with when each was begun.
-#[derive(Default)]
-pub struct Renderings(Vec<(Instant, Weak<Vec<u8>>)>);
+pub struct Renderings<T> {
+    held: Vec<(Instant, Weak<T>)>,
+    bytes: fn(&T) -> usize,
+}
 
-struct Text(Arc<Vec<u8>>);
+/// Lets shared text be a response's body.
+pub struct Text(pub Arc<Vec<u8>>);
 
 impl AsRef<[u8]> for Text {
     fn as_ref(&self) -> &[u8] {
@@ -26,20 +27,21 @@ impl AsRef<[u8]> for Text {
     }
 }
 
-impl Renderings {
-    pub async fn get(&mut self, asked: Instant, render: impl Future<Output = Vec<u8>>) -> Bytes {
-        self.0.retain(|(_, text)| text.strong_count() > 0);
-        let earlier = self.0.iter().rev().skip(1).filter_map(|(_, text)| text.upgrade());
-        let is_full = earlier.map(|text| text.len()).sum::<usize>() >= MAX_HELD_BYTES;
-        let latest = self.0.last().filter(|(begun, _)| *begun >= asked || is_full);
-        let text = match latest.and_then(|(_, text)| text.upgrade()) {
-            Some(text) => text,
-            None => {
-                let (begun, text) = (Instant::now(), Arc::new(render.await));
-                self.0.push((begun, Arc::downgrade(&text)));
-                text
-            }
-        };
-        Bytes::from_owner(Text(text))
+impl<T> Renderings<T> {
+    pub fn new(bytes: fn(&T) -> usize) -> Self {
+        Self { held: Vec::new(), bytes }
+    }
+
+    pub async fn get(&mut self, asked: Instant, render: impl Future<Output = T>) -> Arc<T> {
+        self.held.retain(|(_, it)| it.strong_count() > 0);
+        let earlier = self.held.iter().rev().skip(1).filter_map(|(_, it)| it.upgrade());
+        let is_full = earlier.map(|it| (self.bytes)(&it)).sum::<usize>() >= MAX_HELD_BYTES;
+        let latest = self.held.last().filter(|(begun, _)| *begun >= asked || is_full);
+        if let Some(latest) = latest.and_then(|(_, it)| it.upgrade()) {
+            return latest;
+        }
+        let (begun, new) = (Instant::now(), Arc::new(render.await));
+        self.held.push((begun, Arc::downgrade(&new)));
+        new
     }
 }

@@ -2,32 +2,41 @@
 
 use std::{
     collections::VecDeque,
+    convert::Infallible,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Full, Limited, StreamBody, combinators::UnsyncBoxBody};
 use hyper::{
     Method, Request, Response, StatusCode,
-    body::{Bytes, Incoming},
+    body::{Bytes, Frame, Incoming},
     header::{self, HeaderValue},
 };
-use prometheus::TEXT_FORMAT;
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::sync::{Mutex, mpsc, oneshot, watch};
+use tokio::{
+    sync::{Mutex, mpsc, oneshot, watch},
+    task::spawn_local,
+};
 
 use super::{
     access::{self, Denial, Listener},
     commands::Commands,
     dashboard,
     explain::explain,
+    exposition::{self, Exposition},
     metrics::metrics,
-    renderings::Renderings,
+    renderings::{Renderings, Text},
     safety,
     state_file::StateFile,
     status::status,
 };
-use crate::{api, config::Config, event::Events, snapshot::Published};
+use crate::{
+    api,
+    config::Config,
+    event::Events,
+    snapshot::{Published, Snapshot},
+};
 
 /// For how long `/api/events?wait=true` waits.
 const LONG_POLL: Duration = Duration::from_secs(25);
@@ -40,7 +49,7 @@ const COMMANDS: [&str; 6] =
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
-type Reply = Response<Full<Bytes>>;
+type Reply = Response<UnsyncBoxBody<Bytes, Infallible>>;
 
 /// Asks the agent to reload, and takes its answer.
 pub type Reload = oneshot::Sender<Result<api::Done, String>>;
@@ -61,15 +70,17 @@ pub struct Router {
     state: Mutex<StateFile>,
 }
 
-#[derive(Default)]
 struct Pages {
-    metrics: Renderings,
-    status: Renderings,
+    /// The metrics are written from a snapshot while they are sent.
+    metrics: Renderings<Box<Snapshot>>,
+    status: Renderings<Vec<u8>>,
 }
 
 impl Router {
     pub fn new(agent: Shared, state: StateFile) -> Self {
-        Self { agent, pages: Mutex::default(), state: state.into() }
+        let metrics = Renderings::<Box<Snapshot>>::new(|it| it.rough_size());
+        let pages = Mutex::new(Pages { metrics, status: Renderings::new(Vec::len) });
+        Self { agent, pages, state: state.into() }
     }
 
     pub async fn respond(&self, request: Request<Incoming>, listener: Listener) -> Reply {
@@ -120,12 +131,20 @@ impl Router {
         }
         Ok(match path {
             "/metrics" => {
-                let render = async { metrics(&*events.snapshot().await, events.dropped()) };
-                reply(TEXT_FORMAT, self.pages.lock().await.metrics.get(asked, render).await)
+                let snapshot = self.pages.lock().await.metrics.get(asked, events.snapshot()).await;
+                let ((sender, mut pieces), dropped) = (mpsc::channel(1), events.dropped());
+                spawn_local(
+                    async move { metrics(Exposition::new(sender), &snapshot, dropped).await },
+                );
+                let body = futures_util::stream::poll_fn(move |cx| {
+                    pieces.poll_recv(cx).map(|piece| piece.map(Frame::data).map(Ok))
+                });
+                reply(exposition::CONTENT_TYPE, "").map(|_| StreamBody::new(body).boxed_unsync())
             }
             "/api/status" => {
                 let render = async { to_json(&status(&*events.snapshot().await)) };
-                reply(JSON, self.pages.lock().await.status.get(asked, render).await)
+                let text = self.pages.lock().await.status.get(asked, render).await;
+                reply(JSON, Bytes::from_owner(Text(text)))
             }
             "/api/report" => {
                 let _turn = self.pages.lock().await;
@@ -215,7 +234,7 @@ fn to_json(value: &impl Serialize) -> Vec<u8> {
 }
 
 fn reply(content_type: &'static str, body: impl Into<Bytes>) -> Reply {
-    let mut reply = Response::new(Full::new(body.into()));
+    let mut reply = Response::new(Full::new(body.into()).boxed_unsync());
     let headers = [
         (header::CONTENT_TYPE, content_type),
         (header::CACHE_CONTROL, "no-store"),

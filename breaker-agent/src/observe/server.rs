@@ -66,7 +66,7 @@ impl Listeners {
             None => None,
         };
         let port = config.listen.map(|address| {
-            listen::tcp(address, &[]).and_then(TcpListener::into_std).with_context(|| {
+            listen::tcp(address, &[]).map(std::net::TcpListener::from).with_context(|| {
                 format!("cannot open the admin port {address}; set admin.listen to another, or to \"off\"")
             })
         });

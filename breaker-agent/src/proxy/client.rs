@@ -33,7 +33,7 @@ impl ConnectionCount {
     }
 }
 
-/// A connection on its way from the accepting thread to a worker.
+/// A connection on its way from its port to a worker.
 pub struct Accepted {
     pub peer: IpAddr,
     pub port: Arc<Port>,

@@ -87,7 +87,7 @@ async fn try_endpoints(
         let (sibling_works, failure) = match attempt(&permit, &mut outbound, address, started).await
         {
             Ok(answer) => {
-                counters.latency.observe(started.elapsed().as_secs_f64());
+                counters.latency.observe(started.elapsed());
                 // A slow answer counts, but it is still the answer.
                 let failed = matches!(&answer.observation, Observation::Fault(fault)
                     if *fault != Fault::Slow && permit.endpoint.policy.break_on.counts(fault));

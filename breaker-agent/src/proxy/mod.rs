@@ -1,8 +1,7 @@
 //! The local reverse proxy.
 //!
-//! The main thread accepts, and deals connections out to workers. A worker is one thread with its
-//! own runtime and its own pools of upstream connections, so a healthy request crosses no thread
-//! and takes no shared lock.
+//! A worker is one thread with its own runtime and its own pools of upstream connections, so a
+//! healthy request crosses no thread and takes no shared lock. The first worker also accepts.
 
 mod access_log;
 mod attempt;
@@ -10,6 +9,7 @@ mod blame;
 mod choice;
 mod client;
 mod connection;
+mod dealer;
 mod deliver;
 mod detour;
 mod download;

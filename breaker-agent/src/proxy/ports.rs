@@ -1,37 +1,34 @@
-//! The proxy's listening ports. They follow the config, and deal their connections out to workers.
+//! The proxy's listening ports, which follow the config.
 
 use std::{
-    cell::{Cell, RefCell},
     collections::{HashMap, HashSet},
-    io::Write,
+    io,
     net::SocketAddr,
-    rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
-use socket2::SockRef;
-use tokio::{net::TcpListener, task::spawn_local};
+use socket2::Socket;
+use tokio::sync::oneshot;
 
 use super::{
-    client::{Accepted, ConnectionCount, Port},
-    reply,
+    client::Port,
+    dealer::{Dealer, Listening},
     worker::{Order, WorkerHandle},
 };
 use crate::{
-    config::{Config, Limits, Upstream},
+    config::{Config, Upstream},
     event::Events,
     net::listen,
     routes::Catalog,
-    task::Task,
 };
 
 pub struct Proxy {
     events: Events,
     ports: HashMap<Wanted, Open>,
-    dealer: Rc<Dealer>,
+    dealer: Arc<Dealer>,
     worker_count: usize,
 }
 
@@ -44,25 +41,17 @@ fn wanted_by(upstream: &Upstream) -> Option<Wanted> {
 
 struct Open {
     port: Arc<Port>,
-    listener: Rc<TcpListener>,
-    _accepting: Task,
+    listener: Arc<Socket>,
+    /// The port also closes if this is dropped.
+    hand_over: oneshot::Sender<Arc<Port>>,
 }
 
 /// Ports that a new config needs, bound but not yet served.
-pub struct Bound(HashMap<Wanted, (TcpListener, SocketAddr)>);
-
-#[derive(Default)]
-struct Dealer {
-    /// There are none until a port needs them, and then there are limits too.
-    workers: RefCell<Vec<WorkerHandle>>,
-    limits: Cell<Option<Limits>>,
-    dealt: Cell<usize>,
-    connections: ConnectionCount,
-}
+pub struct Bound(HashMap<Wanted, (Socket, SocketAddr)>);
 
 impl Proxy {
     pub fn new(events: Events, worker_count: usize) -> Self {
-        Self { events, ports: HashMap::new(), dealer: Rc::default(), worker_count }
+        Self { events, ports: HashMap::new(), dealer: Arc::default(), worker_count }
     }
 
     /// Does all that can fail about serving `config`, and changes nothing for clients.
@@ -80,20 +69,20 @@ impl Proxy {
             let listener = listen::tcp(address, &replaced).with_context(|| {
                 format!("upstream {}: cannot listen on {address}", upstream.name)
             })?;
-            let address = listener.local_addr()?;
+            let address = listener.local_addr()?.as_socket().unwrap_or(address);
             bound.insert(wanted, (listener, address));
         }
-        let mut workers = self.dealer.workers.borrow_mut();
-        while !bound.is_empty() && workers.len() < self.worker_count {
-            let worker = WorkerHandle::spawn(self.events.clone());
-            workers.push(worker.context("cannot start a worker thread")?);
+        if !bound.is_empty() && self.dealer.workers().is_empty() {
+            let workers = (0..self.worker_count).map(|_| WorkerHandle::spawn(self.events.clone()));
+            let workers = workers.collect::<io::Result<_>>();
+            _ = self.dealer.workers.set(workers.context("cannot start a worker thread")?);
         }
         Ok(Bound(bound))
     }
 
     /// Ports that remain keep their connections.
     pub fn serve(&mut self, catalog: &Catalog, Bound(mut bound): Bound) {
-        self.dealer.limits.set(Some(catalog.config.limits));
+        self.dealer.limits.store(Some(catalog.config.limits.into()));
         let mut kept = HashSet::new();
         for listed in &catalog.listed {
             let Some(wanted) = wanted_by(&listed.config) else {
@@ -101,12 +90,9 @@ impl Proxy {
                 continue;
             };
             if let Some((listener, address)) = bound.remove(&wanted) {
-                let listener = Rc::new(listener);
                 let upstream = ArcSwap::new(listed.upstream.clone());
-                let port = Arc::new(Port { address, upstream, is_leaving: false.into() });
-                let accepting = self.dealer.clone().accept(listener.clone(), port.clone());
-                let open = Open { port, listener, _accepting: spawn_local(accepting).into() };
-                self.ports.insert(wanted.clone(), open);
+                let port = Port { address, upstream, is_leaving: false.into() };
+                self.ports.insert(wanted.clone(), self.open(listener.into(), port.into()));
                 if wanted.0 != address && !catalog.config.is_for_job {
                     tracing::info!("upstream {} listens on {address}", listed.config.name);
                 }
@@ -120,19 +106,20 @@ impl Proxy {
         self.close(|wanted| !kept.contains(wanted));
     }
 
+    fn open(&self, listener: Arc<Socket>, port: Arc<Port>) -> Open {
+        let (dealer, (hand_over, closed)) = (self.dealer.clone(), oneshot::channel());
+        let listening = Listening { dealer, listener: listener.clone(), port: port.clone(), closed };
+        self.dealer.workers()[0].send(Order::Listen(listening));
+        Open { port, listener, hand_over }
+    }
+
     /// Stops accepting, and lets running requests finish.
     fn close(&mut self, unwanted: impl Fn(&Wanted) -> bool) {
         for (_, old) in self.ports.extract_if(|wanted, _| unwanted(wanted)).collect::<Vec<_>>() {
-            let address = old.port.address;
-            // Closing a listener resets its backlog, whose clients a port that has only moved can serve.
-            let heir = self.ports.values().find(|it| it.port.address.port() == address.port());
-            while let Some(heir) = heir
-                && let Ok((stream, peer)) = SockRef::from(&*old.listener).accept()
-                && let (Ok(()), Some(peer)) = (stream.set_nonblocking(true), peer.as_socket())
-            {
-                self.dealer.deal(stream.into(), peer, &heir.port);
+            let number = old.port.address.port();
+            if let Some(heir) = self.ports.values().find(|it| it.port.address.port() == number) {
+                _ = old.hand_over.send(heir.port.clone());
             }
-            self.dealer.workers.borrow().iter().for_each(|it| it.send(Order::Close(address)));
         }
     }
 
@@ -155,31 +142,6 @@ impl Proxy {
     }
 
     pub fn saw_connection(&self) -> bool {
-        self.dealer.dealt.get() > 0
-    }
-}
-
-impl Dealer {
-    async fn accept(self: Rc<Self>, listener: Rc<TcpListener>, port: Arc<Port>) {
-        loop {
-            let (stream, peer) = listen::accept(async || listener.accept().await).await;
-            if let Ok(stream) = stream.into_std() {
-                self.deal(stream, peer, &port);
-            }
-        }
-    }
-
-    fn deal(&self, mut stream: std::net::TcpStream, peer: SocketAddr, port: &Arc<Port>) {
-        let has_room = |limits: &Limits| self.connections.get() < limits.max_connections;
-        let Some(limits) = self.limits.get().filter(has_room) else {
-            // It fits an empty socket buffer, so this cannot block.
-            _ = stream.write(reply::TOO_MANY_CONNECTIONS);
-            return;
-        };
-        let (peer, counted) = (peer.ip().to_canonical(), self.connections.clone());
-        let accepted = Accepted { peer, port: port.clone(), limits, counted };
-        let (workers, turn) = (self.workers.borrow(), self.dealt.get());
-        self.dealt.set(turn.wrapping_add(1));
-        workers[turn % workers.len()].send(Order::Serve(stream, accepted));
+        self.dealer.dealt.load(Relaxed) > 0
     }
 }

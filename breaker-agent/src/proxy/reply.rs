@@ -22,7 +22,7 @@ const UNAVAILABLE: HeaderValue =
 const LIMIT_REACHED: HeaderValue =
     HeaderValue::from_static("breaker-agent; error=connection_limit_reached");
 
-/// Written by the accepting thread, which runs no HTTP.
+/// It is written as the connection is accepted, before any HTTP is read.
 pub const TOO_MANY_CONNECTIONS: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\n\
     proxy-status: breaker-agent; error=connection_limit_reached\r\n\
     retry-after: 1\r\nconnection: close\r\ncontent-type: text/plain\r\ncontent-length: 45\r\n\r\n\

@@ -1,19 +1,14 @@
 //! One proxy thread. It is handed accepted connections, and serves each in a task.
 
-use std::{
-    cell::RefCell,
-    collections::HashMap,
-    io,
-    net::{SocketAddr, TcpStream},
-    rc::Rc,
-    time::Duration,
-};
+use std::{cell::RefCell, io, net::TcpStream, rc::Rc, sync::Arc, time::Duration};
 
+use rustc_hash::FxHashMap;
 use tokio::{sync::mpsc, task::spawn_local};
 
 use super::{
-    client::{Accepted, Client, Worker},
+    client::{Accepted, Client, Port, Worker},
     connection,
+    dealer::Listening,
     pool::Pools,
 };
 use crate::{event::Events, task};
@@ -21,9 +16,10 @@ use crate::{event::Events, task};
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
 pub enum Order {
+    Listen(Listening),
     Serve(TcpStream, Accepted),
     /// End this port's connections once their requests are done.
-    Close(SocketAddr),
+    Close(Arc<Port>),
 }
 
 /// The thread ends when this is dropped.
@@ -52,22 +48,39 @@ async fn work(events: Events, mut orders: mpsc::UnboundedReceiver<Order>) {
             sweeping.pools.sweep();
         }
     });
-    let clients = Rc::new(RefCell::new(HashMap::new()));
+    let clients = Clients { worker, open: Rc::default() };
     while let Some(order) = orders.recv().await {
         match order {
-            Order::Serve(stream, accepted) => {
-                let client = Rc::new(Client::new(worker.clone(), accepted));
-                let (key, clients) = (Rc::as_ptr(&client), clients.clone());
-                clients.borrow_mut().insert(key, client.clone());
-                spawn_local(async move {
-                    connection::serve(client, stream).await;
-                    clients.borrow_mut().remove(&key);
-                });
+            Order::Listen(listening) => {
+                let clients = clients.clone();
+                spawn_local(listening.run(move |stream, accepted| clients.serve(stream, accepted)));
             }
-            Order::Close(address) => {
-                let clients = clients.borrow();
-                clients.values().filter(|it| it.port.address == address).for_each(|it| it.close());
-            }
+            Order::Serve(stream, accepted) => clients.serve(stream, accepted),
+            Order::Close(port) => clients.close(&port),
         }
+    }
+}
+
+/// The connections that this thread serves.
+#[derive(Clone)]
+struct Clients {
+    worker: Rc<Worker>,
+    open: Rc<RefCell<FxHashMap<*const Client, Rc<Client>>>>,
+}
+
+impl Clients {
+    fn serve(&self, stream: TcpStream, accepted: Accepted) {
+        let client = Rc::new(Client::new(self.worker.clone(), accepted));
+        let (key, open) = (Rc::as_ptr(&client), self.open.clone());
+        open.borrow_mut().insert(key, client.clone());
+        spawn_local(async move {
+            connection::serve(client, stream).await;
+            open.borrow_mut().remove(&key);
+        });
+    }
+
+    fn close(&self, port: &Arc<Port>) {
+        let open = self.open.borrow();
+        open.values().filter(|it| Arc::ptr_eq(&it.port, port)).for_each(|it| it.close());
     }
 }

@@ -8,12 +8,12 @@ use breaker_core::{EndpointId, EndpointSpec, Layout, Range, Rotation, UpstreamId
 
 use super::{
     affinity::Affinity,
-    counters::{Stops, UpstreamCounters},
+    counters::Stops,
     endpoint::Endpoint,
     upstream::{Route, Upstream},
 };
 use crate::{
-    config::{self, Config, Host},
+    config::{self, Config},
     net::{Connector, Dialer, Name},
 };
 
@@ -33,6 +33,7 @@ pub struct Catalog {
 }
 
 /// One upstream under this config.
+#[derive(Clone)]
 pub struct Listed {
     pub upstream: Arc<Upstream>,
     pub config: Arc<config::Upstream>,
@@ -45,7 +46,13 @@ impl Catalog {
     }
 
     /// An endpoint keeps its id for as long as its upstream's name and its URL stay the same.
-    pub fn next(&self, config: Config) -> Self {
+    pub fn next(&self, mut config: Config) -> Self {
+        // Most upstreams are as they were, and all that was made for those is shared.
+        for new in &mut config.upstreams {
+            if let Some(old) = self.named(&new.name).filter(|old| old.config == *new) {
+                *new = old.config.clone();
+            }
+        }
         let (discovered, last_id) = (self.discovered.clone(), self.last_id);
         Self { discovered, last_id, ..Self::empty(config, self.dialer.clone()) }.fill(Some(self))
     }
@@ -63,8 +70,14 @@ impl Catalog {
         {
             self.add_name(&pattern.name, before);
         }
+        self.endpoints.reserve(config.endpoints().count());
         for upstream in &config.upstreams {
-            self.add_upstream(upstream, before);
+            let old = before.and_then(|before| before.named(&upstream.name));
+            let listed = match old {
+                Some(old) if Arc::ptr_eq(&old.config, upstream) => old.clone(),
+                _ => self.make_upstream(upstream, old, before),
+            };
+            self.add_upstream(listed, before);
         }
         self
     }
@@ -74,18 +87,36 @@ impl Catalog {
         self.names.entry(host.into()).or_insert_with(|| (known.unwrap_or_default(), Vec::new()))
     }
 
-    fn add_upstream(&mut self, config: &Arc<config::Upstream>, before: Option<&Self>) {
-        let old = before.and_then(|before| {
-            let place = before.listed.binary_search_by_key(&&config.name, |it| &it.config.name);
-            before.listed.get(place.ok()?)
-        });
+    fn named(&self, name: &str) -> Option<&Listed> {
+        self.listed.get(self.listed.binary_search_by_key(&name, |it| &it.config.name).ok()?)
+    }
+
+    fn add_upstream(&mut self, listed: Listed, before: Option<&Self>) {
+        let place = self.listed.len();
+        for (config, endpoint) in listed.config.endpoints.iter().zip(&listed.endpoints) {
+            if let Some(host) = config.dialled_name() {
+                self.add_name(host, before).1.push(endpoint.id);
+            }
+            self.endpoints.insert(endpoint.id, (place, endpoint.clone()));
+        }
+        self.upstreams.insert(listed.upstream.id, place);
+        self.listed.push(listed);
+    }
+
+    /// `old` is the upstream of the same name in the catalog `before`.
+    fn make_upstream(
+        &mut self,
+        config: &Arc<config::Upstream>,
+        old: Option<&Listed>,
+        before: Option<&Self>,
+    ) -> Listed {
         let upstream = old.map(|old| old.upstream.clone()).unwrap_or_else(|| {
             Arc::new(Upstream {
                 id: UpstreamId(self.next_id()),
                 route: ArcSwap::new(Route::new(config, Rotation::default())),
                 affinity: Affinity::default(),
                 port: None.into(),
-                counters: Arc::new(UpstreamCounters::new(&config.name)),
+                counters: Arc::default(),
             })
         });
         let by_label: HashMap<_, _> = old
@@ -95,18 +126,11 @@ impl Catalog {
             .collect();
         let same_transport = old.is_some_and(|old| Connector::is_alike(config, &old.config));
         let mut connect_to = Connector::factory(config, self.dialer.clone());
-        let (place, mut endpoints) = (self.listed.len(), Vec::new());
-        for listed @ config::Endpoint { location, via, fallback, policy, .. } in &config.endpoints {
+        let mut endpoints = Vec::with_capacity(config.endpoints.len());
+        for listed @ config::Endpoint { location, fallback, policy, .. } in &config.endpoints {
             let old = by_label.get(&location.label);
             let id = old.map_or_else(|| EndpointId(self.next_id()), |old| old.id);
-            let name = match &via.as_deref().unwrap_or(location).host {
-                Host::Ip(_) => None,
-                Host::Name(host) => {
-                    let (name, users) = self.add_name(host, before);
-                    users.push(id);
-                    Some(name.clone())
-                }
-            };
+            let name = listed.dialled_name().map(|host| self.add_name(host, before).0.clone());
             // The same connector means the same pooled connections.
             let connector = old
                 .map(|old| old.connector.clone())
@@ -122,11 +146,9 @@ impl Catalog {
                 upstream: upstream.counters.clone(),
                 state: old.map(|old| old.state.clone()).unwrap_or_default(),
             });
-            self.endpoints.insert(id, (place, endpoint.clone()));
             endpoints.push(endpoint);
         }
-        self.upstreams.insert(upstream.id, place);
-        self.listed.push(Listed { upstream, config: config.clone(), endpoints });
+        Listed { upstream, config: config.clone(), endpoints }
     }
 
     fn next_id(&mut self) -> u32 {

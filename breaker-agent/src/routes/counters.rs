@@ -7,16 +7,17 @@ use std::{
         Mutex, PoisonError,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use breaker_core::{Fault, Observation, Time};
-use prometheus::{Histogram, HistogramOpts};
 
 const CLASSES: [&str; 7] =
     ["success", "network_error", "timeout", "http_4xx", "http_429", "http_5xx", "void"];
-const LATENCY_BUCKETS: [f64; 10] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0];
+/// In milliseconds.
+const LATENCY_BOUNDS: [u64; 10] = [1, 5, 25, 100, 250, 500, 1_000, 2_500, 10_000, 30_000];
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct UpstreamCounters {
     /// Requests so far, which is whose turn it is.
     pub turn: AtomicUsize,
@@ -30,31 +31,31 @@ pub struct UpstreamCounters {
     pub retry_budget: RetryBudget,
     pub stops: Stops,
     pub rejected: RejectedClients,
-    pub latency: Histogram,
+    pub latency: Latency,
 }
 
-impl UpstreamCounters {
-    pub fn new(name: &str) -> Self {
-        let options = HistogramOpts::new(
-            "breaker_upstream_latency_seconds",
-            "From the start of a proxied attempt to its response headers.",
-        );
-        let options = options.const_label("upstream", name).buckets(LATENCY_BUCKETS.into());
-        let latency = Histogram::with_opts(options).expect("the name and the buckets are valid");
-        let (turn, in_flight, unapplied, shed, retries, by_fallback, retry_budget, stops) =
-            Default::default();
-        Self {
-            turn,
-            in_flight,
-            unapplied,
-            shed,
-            retries,
-            by_fallback,
-            retry_budget,
-            stops,
-            rejected: RejectedClients::default(),
-            latency,
-        }
+/// A histogram.
+#[derive(Debug, Default)]
+pub struct Latency {
+    counts: [AtomicU64; LATENCY_BOUNDS.len() + 1],
+    micros: AtomicU64,
+}
+
+impl Latency {
+    pub fn observe(&self, took: Duration) {
+        let bucket = LATENCY_BOUNDS.iter().take_while(|&&it| Duration::from_millis(it) < took);
+        self.counts[bucket.count()].fetch_add(1, Relaxed);
+        self.micros.fetch_add(took.as_micros() as u64, Relaxed);
+    }
+
+    /// Each bucket's upper bound, with its own count alone. The last has no bound.
+    pub fn buckets(&self) -> impl Iterator<Item = (Option<Duration>, u64)> {
+        let bounds = LATENCY_BOUNDS.map(|it| Some(Duration::from_millis(it)));
+        bounds.into_iter().chain([None]).zip(self.counts.iter().map(|it| it.load(Relaxed)))
+    }
+
+    pub fn sum(&self) -> Duration {
+        Duration::from_micros(self.micros.load(Relaxed))
     }
 }
 

@@ -51,7 +51,7 @@ impl Probes {
     pub fn follow(&mut self, catalog: &Catalog) {
         let wanted: Vec<_> = catalog
             .endpoints()
-            .filter_map(|(listed, it)| Some((it.clone(), listed.config.probe.clone()?)))
+            .filter_map(|(listed, it)| Some((it.clone(), listed.config.probe.as_deref().cloned()?)))
             .collect();
         let mut before = std::mem::take(&mut self.running);
         let count = wanted.len() as f64;

@@ -1,0 +1,107 @@
+//! Accepts a port's connections, and deals them out to the workers in turn.
+//!
+//! It runs on the first worker. With one worker a connection then crosses no thread, and with any
+//! number no client waits for the main thread, which may be busy with a reload.
+
+use std::{
+    io::{self, Write},
+    net::{SocketAddr, TcpStream},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use arc_swap::ArcSwapOption;
+use nix::sys::socket::SockFlag;
+use socket2::Socket;
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    sync::oneshot,
+};
+
+use super::{
+    client::{Accepted, ConnectionCount, Port},
+    reply,
+    worker::{Order, WorkerHandle},
+};
+use crate::{config::Limits, net::listen};
+
+#[derive(Default)]
+pub struct Dealer {
+    /// There are none until a port needs them, and then there are limits too.
+    pub workers: OnceLock<Vec<WorkerHandle>>,
+    pub limits: ArcSwapOption<Limits>,
+    pub dealt: AtomicUsize,
+    pub connections: ConnectionCount,
+}
+
+/// A port that is to be served until `closed` says otherwise.
+pub struct Listening {
+    pub dealer: Arc<Dealer>,
+    pub listener: Arc<Socket>,
+    pub port: Arc<Port>,
+    /// It brings the port that takes this one's place, if it has only moved.
+    pub closed: oneshot::Receiver<Arc<Port>>,
+}
+
+impl Listening {
+    /// `serve_here` takes the connections that fall to the first worker.
+    pub async fn run(self, serve_here: impl Fn(TcpStream, Accepted)) {
+        let Self { dealer, listener, port, closed } = self;
+        let accepting = async {
+            // This fails only while memory is short, like `accept` itself.
+            let register = async || AsyncFd::with_interest(listener.clone(), Interest::READABLE);
+            let ready = listen::accept(register).await;
+            loop {
+                let next = async || ready.async_io(Interest::READABLE, |it| accept(it)).await;
+                dealer.deal(listen::accept(next).await, &port, &serve_here);
+            }
+        };
+        let heir = tokio::select! {
+            biased;
+            heir = closed => heir.ok(),
+            () = accepting => None,
+        };
+        // Closing a listener resets its backlog, whose clients a port that has only moved can serve.
+        while let Some(heir) = &heir
+            && let Ok(connection) = accept(&listener)
+        {
+            dealer.deal(connection, heir, &serve_here);
+        }
+        drop(listener);
+        dealer.workers().iter().for_each(|it| it.send(Order::Close(port.clone())));
+    }
+}
+
+/// Tokio's own `accept` would register the socket with this thread, which may not be its worker's.
+fn accept(listener: &Socket) -> io::Result<(TcpStream, SocketAddr)> {
+    let (stream, peer) = listener.accept4((SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC).bits())?;
+    Ok((stream.into(), peer.as_socket().expect("the listener is one of TCP")))
+}
+
+impl Dealer {
+    pub fn workers(&self) -> &[WorkerHandle] {
+        self.workers.get().map_or(&[], Vec::as_slice)
+    }
+
+    fn deal(
+        &self,
+        (mut stream, peer): (TcpStream, SocketAddr),
+        port: &Arc<Port>,
+        serve_here: &impl Fn(TcpStream, Accepted),
+    ) {
+        let has_room = |limits: &Limits| self.connections.get() < limits.max_connections;
+        let Some(limits) = self.limits.load().as_deref().copied().filter(has_room) else {
+            // It fits an empty socket buffer, so this cannot block.
+            _ = stream.write(reply::TOO_MANY_CONNECTIONS);
+            return;
+        };
+        let (peer, counted) = (peer.ip().to_canonical(), self.connections.clone());
+        let accepted = Accepted { peer, port: port.clone(), limits, counted };
+        match self.dealt.fetch_add(1, Relaxed) % self.workers().len() {
+            0 => serve_here(stream, accepted),
+            turn => self.workers()[turn].send(Order::Serve(stream, accepted)),
+        }
+    }
+}
