@@ -45,6 +45,11 @@ impl Readable {
         Ok(Self(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?))
     }
 
+    /// Calls `read` until it no longer fails with `WouldBlock`, and waits in between.
+    pub async fn retry<T>(&self, read: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        self.0.async_io(Interest::READABLE, |_| read()).await
+    }
+
     /// Returns when something new has arrived. Read all of it before waiting again.
     pub async fn arrival(&self) {
         match self.0.readable().await {

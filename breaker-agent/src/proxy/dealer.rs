@@ -15,17 +15,14 @@ use std::{
 use arc_swap::ArcSwapOption;
 use nix::sys::socket::SockFlag;
 use socket2::Socket;
-use tokio::{
-    io::{Interest, unix::AsyncFd},
-    sync::oneshot,
-};
+use tokio::sync::oneshot;
 
 use super::{
     client::{Accepted, ConnectionCount, Port},
     reply,
     worker::{Order, WorkerHandle},
 };
-use crate::{config::Limits, net::listen};
+use crate::{bpf::sys::Readable, config::Limits, net::listen};
 
 #[derive(Default)]
 pub struct Dealer {
@@ -50,11 +47,10 @@ impl Listening {
     pub async fn run(self, serve_here: impl Fn(TcpStream, Accepted)) {
         let Self { dealer, listener, port, closed } = self;
         let accepting = async {
-            // This fails only while memory is short, like `accept` itself.
-            let register = async || AsyncFd::with_interest(listener.clone(), Interest::READABLE);
-            let ready = listen::accept(register).await;
+            // This fails only while descriptors or memory are short, like `accept` itself.
+            let ready = listen::accept(async || Readable::of(&listener)).await;
             loop {
-                let next = async || ready.async_io(Interest::READABLE, |it| accept(it)).await;
+                let next = async || ready.retry(|| accept(&listener)).await;
                 dealer.deal(listen::accept(next).await, &port, &serve_here);
             }
         };
@@ -76,7 +72,8 @@ impl Listening {
 
 /// Tokio's own `accept` would register the socket with this thread, which may not be its worker's.
 fn accept(listener: &Socket) -> io::Result<(TcpStream, SocketAddr)> {
-    let (stream, peer) = listener.accept4((SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC).bits())?;
+    let (stream, peer) =
+        listener.accept4((SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC).bits())?;
     Ok((stream.into(), peer.as_socket().expect("the listener is one of TCP")))
 }
 

@@ -108,7 +108,8 @@ impl Proxy {
 
     fn open(&self, listener: Arc<Socket>, port: Arc<Port>) -> Open {
         let (dealer, (hand_over, closed)) = (self.dealer.clone(), oneshot::channel());
-        let listening = Listening { dealer, listener: listener.clone(), port: port.clone(), closed };
+        let listening =
+            Listening { dealer, listener: listener.clone(), port: port.clone(), closed };
         self.dealer.workers()[0].send(Order::Listen(listening));
         Open { port, listener, hand_over }
     }
