@@ -15,12 +15,12 @@ use std::{
 use arc_swap::ArcSwapOption;
 use nix::sys::socket::SockFlag;
 use socket2::Socket;
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, task::spawn_local};
 
 use super::{
     client::{Accepted, ConnectionCount, Port},
     reply,
-    worker::{Order, WorkerHandle},
+    worker::{Clients, Order, WorkerHandle},
 };
 use crate::{bpf::sys::Readable, config::Limits, net::listen};
 
@@ -43,15 +43,20 @@ pub struct Listening {
 }
 
 impl Listening {
-    /// `serve_here` takes the connections that fall to the first worker.
-    pub async fn run(self, serve_here: impl Fn(TcpStream, Accepted)) {
+    pub fn start(self) {
+        let dealer = self.dealer.clone();
+        let start = |here| _ = spawn_local(self.run(here));
+        dealer.workers()[0].send(Order::Start(Box::new(start)));
+    }
+
+    async fn run(self, here: Clients) {
         let Self { dealer, listener, port, closed } = self;
         let accepting = async {
             // This fails only while descriptors or memory are short, like `accept` itself.
             let ready = listen::accept(async || Readable::of(&listener)).await;
             loop {
                 let next = async || ready.retry(|| accept(&listener)).await;
-                dealer.deal(listen::accept(next).await, &port, &serve_here);
+                dealer.deal(listen::accept(next).await, &port, &here);
             }
         };
         let heir = tokio::select! {
@@ -63,7 +68,7 @@ impl Listening {
         while let Some(heir) = &heir
             && let Ok(connection) = accept(&listener)
         {
-            dealer.deal(connection, heir, &serve_here);
+            dealer.deal(connection, heir, &here);
         }
         drop(listener);
         dealer.workers().iter().for_each(|it| it.send(Order::Close(port.clone())));
@@ -82,12 +87,7 @@ impl Dealer {
         self.workers.get().map_or(&[], Vec::as_slice)
     }
 
-    fn deal(
-        &self,
-        (mut stream, peer): (TcpStream, SocketAddr),
-        port: &Arc<Port>,
-        serve_here: &impl Fn(TcpStream, Accepted),
-    ) {
+    fn deal(&self, (mut stream, peer): (TcpStream, SocketAddr), port: &Arc<Port>, here: &Clients) {
         let has_room = |limits: &Limits| self.connections.get() < limits.max_connections;
         let Some(limits) = self.limits.load().as_deref().copied().filter(has_room) else {
             // It fits an empty socket buffer, so this cannot block.
@@ -97,7 +97,7 @@ impl Dealer {
         let (peer, counted) = (peer.ip().to_canonical(), self.connections.clone());
         let accepted = Accepted { peer, port: port.clone(), limits, counted };
         match self.dealt.fetch_add(1, Relaxed) % self.workers().len() {
-            0 => serve_here(stream, accepted),
+            0 => here.serve(stream, accepted),
             turn => self.workers()[turn].send(Order::Serve(stream, accepted)),
         }
     }

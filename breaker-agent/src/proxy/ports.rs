@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use super::{
     client::Port,
     dealer::{Dealer, Listening},
-    worker::{Order, WorkerHandle},
+    worker::WorkerHandle,
 };
 use crate::{
     config::{Config, Upstream},
@@ -108,9 +108,7 @@ impl Proxy {
 
     fn open(&self, listener: Arc<Socket>, port: Arc<Port>) -> Open {
         let (dealer, (hand_over, closed)) = (self.dealer.clone(), oneshot::channel());
-        let listening =
-            Listening { dealer, listener: listener.clone(), port: port.clone(), closed };
-        self.dealer.workers()[0].send(Order::Listen(listening));
+        Listening { dealer, listener: listener.clone(), port: port.clone(), closed }.start();
         Open { port, listener, hand_over }
     }
 

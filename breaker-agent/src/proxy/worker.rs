@@ -8,7 +8,6 @@ use tokio::{sync::mpsc, task::spawn_local};
 use super::{
     client::{Accepted, Client, Port, Worker},
     connection,
-    dealer::Listening,
     pool::Pools,
 };
 use crate::{event::Events, task};
@@ -16,7 +15,8 @@ use crate::{event::Events, task};
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
 pub enum Order {
-    Listen(Listening),
+    /// Start a task that brings connections of its own.
+    Start(Box<dyn FnOnce(Clients) + Send>),
     Serve(TcpStream, Accepted),
     /// End this port's connections once their requests are done.
     Close(Arc<Port>),
@@ -51,10 +51,7 @@ async fn work(events: Events, mut orders: mpsc::UnboundedReceiver<Order>) {
     let clients = Clients { worker, open: Rc::default() };
     while let Some(order) = orders.recv().await {
         match order {
-            Order::Listen(listening) => {
-                let clients = clients.clone();
-                spawn_local(listening.run(move |stream, accepted| clients.serve(stream, accepted)));
-            }
+            Order::Start(start) => start(clients.clone()),
             Order::Serve(stream, accepted) => clients.serve(stream, accepted),
             Order::Close(port) => clients.close(&port),
         }
@@ -63,13 +60,13 @@ async fn work(events: Events, mut orders: mpsc::UnboundedReceiver<Order>) {
 
 /// The connections that this thread serves.
 #[derive(Clone)]
-struct Clients {
+pub struct Clients {
     worker: Rc<Worker>,
     open: Rc<RefCell<FxHashMap<*const Client, Rc<Client>>>>,
 }
 
 impl Clients {
-    fn serve(&self, stream: TcpStream, accepted: Accepted) {
+    pub fn serve(&self, stream: TcpStream, accepted: Accepted) {
         let client = Rc::new(Client::new(self.worker.clone(), accepted));
         let (key, open) = (Rc::as_ptr(&client), self.open.clone());
         open.borrow_mut().insert(key, client.clone());
