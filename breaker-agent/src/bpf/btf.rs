@@ -11,6 +11,8 @@ use std::{
 };
 
 const STRUCT: u32 = 4;
+/// `struct sock` has twice as many. Reading a name takes a system call, so smaller structs are skipped.
+const LEAST_MEMBERS: u32 = 40;
 /// The length of a `struct sk_buff_head` comes after its two pointers.
 const QUEUE_LENGTH: u64 = 16;
 
@@ -21,7 +23,7 @@ pub fn error_queue_offset() -> Option<u64> {
 }
 
 fn member_offset(btf: &File, parent: &[u8], member: &[u8]) -> Option<u64> {
-    let mut reader = BufReader::new(btf);
+    let mut reader = BufReader::with_capacity(64 * 1024, btf);
     let [_, header_length, types, _, strings, _] = words(&mut reader)?;
     reader.seek_relative(i64::from(header_length + types) - 24).ok()?;
     let is_named = |offset: u32, name: &[u8]| {
@@ -31,7 +33,7 @@ fn member_offset(btf: &File, parent: &[u8], member: &[u8]) -> Option<u64> {
     loop {
         let [name, info, _] = words(&mut reader)?;
         let (kind, count) = (info >> 24 & 0x1f, info & 0xffff);
-        if kind == STRUCT && is_named(name, parent) {
+        if kind == STRUCT && count >= LEAST_MEMBERS && is_named(name, parent) {
             let mut members = (0..count).map_while(|_| words::<3>(&mut reader));
             let [_, _, bits] = members.find(|&[name, ..]| is_named(name, member))?;
             return Some(u64::from(bits & 0xff_ffff) / 8);

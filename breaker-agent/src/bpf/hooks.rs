@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     path::{Path, PathBuf},
+    thread,
 };
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -10,9 +11,8 @@ use aya::{
     Ebpf, EbpfLoader,
     maps::Map,
     programs::{
-        CgroupAttachMode, CgroupSkb, CgroupSock, CgroupSockAddr, Program, ProgramError, SockOps,
-        Xdp, XdpMode, cgroup_sock::CgroupSockLink, cgroup_sock_addr::CgroupSockAddrLink,
-        sock_ops::SockOpsLink,
+        CgroupAttachMode, CgroupSock, CgroupSockAddr, Program, ProgramError, SockOps, Xdp, XdpMode,
+        cgroup_sock::CgroupSockLink, cgroup_sock_addr::CgroupSockAddrLink, sock_ops::SockOpsLink,
     },
 };
 use nix::libc::{EBUSY, EEXIST};
@@ -149,21 +149,24 @@ impl Hooks {
         self.program(&format!("{name}{}", self.form))
     }
 
+    /// The verifier takes most of a start, so the programs go through it side by side.
     fn load_programs(&mut self, placement: &Placement) -> Result<()> {
+        let mut wanted = Vec::new();
         if placement.cgroup.is_some() {
-            self.hook::<CgroupSockAddr>("connect4")?.load()?;
-            self.hook::<CgroupSockAddr>("connect6")?.load()?;
-            self.hook::<SockOps>("handshake")?.load()?;
-            self.hook::<CgroupSock>("release")?.load()?;
-            self.program::<CgroupSockAddr>("peer4")?.load()?;
-            self.program::<CgroupSockAddr>("peer6")?.load()?;
-            self.program::<CgroupSkb>("ingress")?.load()?;
-            self.program::<CgroupSkb>("egress")?.load()?;
+            let in_form = ["handshake", "connect4", "connect6", "release"];
+            wanted.extend(in_form.map(|name| format!("{name}{}", self.form)));
+            wanted.extend(["peer4", "peer6", "ingress", "egress"].map(String::from));
         }
-        if !placement.interfaces.is_empty() {
-            self.program::<Xdp>("reset_syn")?.load()?;
-        }
-        Ok(())
+        wanted.extend((!placement.interfaces.is_empty()).then(|| "reset_syn".into()));
+        thread::scope(|scope| {
+            let mut loading = Vec::new();
+            for (name, program) in self.object.programs_mut() {
+                if wanted.iter().any(|it| it == name) {
+                    loading.push(thread::Builder::new().spawn_scoped(scope, || load(program))?);
+                }
+            }
+            loading.into_iter().try_for_each(|it| it.join().expect("a panic aborts"))
+        })
     }
 
     /// The hooks leave any cgroup that they were on before.
@@ -232,6 +235,18 @@ impl Hooks {
         Err(failure.context("no XDP mode to try")?)
             .with_context(|| format!("kernel.xdp: cannot attach to {name}"))
     }
+}
+
+fn load(program: &mut Program) -> Result<()> {
+    match program {
+        Program::CgroupSockAddr(it) => it.load()?,
+        Program::SockOps(it) => it.load()?,
+        Program::CgroupSock(it) => it.load()?,
+        Program::CgroupSkb(it) => it.load()?,
+        Program::Xdp(it) => it.load()?,
+        _ => bail!("the object has a program of an unknown type"),
+    }
+    Ok(())
 }
 
 fn cannot_attach(path: &Path) -> String {

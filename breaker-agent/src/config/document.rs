@@ -2,7 +2,7 @@
 //!
 //! Messages never quote the file's lines, which may hold credentials.
 
-use std::{ops::Range, path::Path};
+use std::{borrow::Cow, ops::Range, path::Path};
 
 use serde::Deserialize;
 use toml::{
@@ -99,12 +99,20 @@ impl<'a> Document<'a> {
 }
 
 fn normalise(table: &mut DeTable<'_>, named: bool) -> Result<(), Problem> {
-    for (key, mut value) in std::mem::take(table) {
+    let mut respelt = Vec::new();
+    for (key, value) in table.iter_mut() {
         let word = key.get_ref().trim();
-        let word = if named { word.to_owned() } else { word.to_lowercase() };
+        let is_cased = !named && word.chars().any(char::is_uppercase);
+        let word = if is_cased { Cow::from(word.to_lowercase()) } else { word.into() };
         if let DeValue::Table(inner) = value.get_mut() {
-            normalise(inner, !named && NAMED.contains(&word.as_str()))?;
+            normalise(inner, !named && NAMED.contains(&&*word))?;
         }
+        if word != *key.get_ref() {
+            respelt.push((key.clone(), word.into_owned()));
+        }
+    }
+    for (key, word) in respelt {
+        let value = table.remove(&key).expect("the key is from this table");
         if table.insert(Spanned::new(key.span(), word.into()), value).is_some() {
             return Err(Problem::at(
                 &key,

@@ -25,7 +25,7 @@ use tokio::{
     time::{Instant, Sleep, sleep},
 };
 
-use super::failure::Failure;
+use super::{failure::Failure, gather::Gather};
 use crate::bpf::sys;
 
 /// A read of 16 KiB would make hyper double its buffer.
@@ -49,6 +49,7 @@ pub struct Meter {
     writes: AtomicU32,
     blocked: AtomicBool,
     lingering: AtomicBool,
+    http2: AtomicBool,
     /// The socket while it is open, and otherwise 0.
     socket: AtomicI32,
     /// In TLS 1.3 a server objects to a client's certificate only after the handshake, when there
@@ -74,6 +75,15 @@ impl Meter {
     /// would reset the connection, and take our response with it (RFC 9112, section 9.6).
     pub fn set_lingering(&self, lingering: bool) {
         self.lingering.store(lingering, Relaxed);
+    }
+
+    /// A client's protocol is known only from its first request.
+    pub fn set_http2(&self, http2: bool) {
+        self.http2.store(http2, Relaxed);
+    }
+
+    pub fn is_http2(&self) -> bool {
+        self.http2.load(Relaxed)
     }
 
     /// What an error of hyper's on this connection means.
@@ -125,24 +135,22 @@ impl Drain {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Peer {
     Client,
-    Http1Endpoint,
-    /// Flow control bounds its buffers, so its reads need not be small.
-    Http2Endpoint,
+    Endpoint,
 }
 
 pub struct Metered<S> {
-    stream: Take<S>,
+    stream: Take<Gather<S>>,
     meter: Arc<Meter>,
     large_reads: Option<SemaphorePermit<'static>>,
     peer: Peer,
     linger: Option<Pin<Box<Sleep>>>,
 }
 
-impl<S: AsyncRead + Unpin> Metered<S> {
+impl<S: AsyncRead + AsyncWrite + Unpin> Metered<S> {
     /// `socket` is the one under `stream`.
     pub fn new(stream: S, socket: RawFd, peer: Peer, meter: Arc<Meter>) -> Self {
         meter.socket.store(socket, Relaxed);
-        Self { stream: stream.take(0), meter, peer, large_reads: None, linger: None }
+        Self { stream: Gather::new(stream).take(0), meter, peer, large_reads: None, linger: None }
     }
 
     /// A server that turns an upload down answers and closes, and our next write fails. hyper would
@@ -162,22 +170,22 @@ impl<S: AsyncRead + Unpin> Metered<S> {
         self.linger.get_or_insert_with(|| Box::pin(sleep(LINGER))).as_mut().poll(cx)
     }
 
-    fn inner(&mut self) -> Pin<&mut S> {
-        Pin::new(self.stream.get_mut())
+    fn inner(&mut self) -> Pin<&mut Gather<S>> {
+        let stream = self.stream.get_mut();
+        stream.is_on = self.meter.is_http2();
+        Pin::new(stream)
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
+impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for Metered<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let limit = if self.large_reads.is_some() || self.peer == Peer::Http2Endpoint {
-            u64::MAX
-        } else {
-            SMALL_READ
-        };
+        // Flow control bounds what an endpoint may send in HTTP/2.
+        let is_bounded = self.peer == Peer::Endpoint && self.meter.is_http2();
+        let limit = if is_bounded || self.large_reads.is_some() { u64::MAX } else { SMALL_READ };
         self.stream.set_limit(limit);
         let result = match ready!(Pin::new(&mut self.stream).poll_read(cx, buffer)) {
             // Many servers close without TLS's close_notify. HTTP's own framing shows what is missing.
@@ -215,7 +223,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Metered<S> {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         // `writev` goes through the file layer, which costs more than `send` and a small copy.
-        let poll = if slices.iter().map(|slice| slice.len()).sum::<usize>() <= SMALL_WRITE {
+        let is_small = slices.iter().map(|slice| slice.len()).sum::<usize>() <= SMALL_WRITE;
+        let poll = if is_small && !self.meter.is_http2() {
             JOINED.with_borrow_mut(|joined| {
                 joined.clear();
                 slices.iter().for_each(|slice| joined.extend_from_slice(slice));

@@ -6,6 +6,7 @@ mod connector;
 mod dial;
 mod dialer;
 mod failure;
+mod gather;
 pub mod listen;
 mod metered;
 mod name;

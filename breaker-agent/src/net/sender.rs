@@ -61,11 +61,9 @@ where
         socket: RawFd,
         http2: bool,
     ) -> Result<Self, Failure> {
-        let (meter, peer) = (
-            Arc::<Meter>::default(),
-            if http2 { Peer::Http2Endpoint } else { Peer::Http1Endpoint },
-        );
-        let io = TokioIo::new(Metered::new(stream, socket, peer, meter.clone()));
+        let meter = Arc::<Meter>::default();
+        meter.set_http2(http2);
+        let io = TokioIo::new(Metered::new(stream, socket, Peer::Endpoint, meter.clone()));
         let failure = |error| meter.failure(&error);
         if !http2 {
             let (sender, connection) = http1::Builder::new()

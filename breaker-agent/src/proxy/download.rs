@@ -30,7 +30,8 @@ type Polled = Poll<Option<Result<Frame<Bytes>, Failure>>>;
 #[derive(Default)]
 pub struct Payload {
     text: Option<Bytes>,
-    relay: Option<Relay>,
+    /// A response is moved several times on its way out, so this is boxed.
+    relay: Option<Box<Relay>>,
 }
 
 impl Payload {
@@ -51,7 +52,7 @@ impl From<Bytes> for Payload {
 
 impl From<Relay> for Payload {
     fn from(relay: Relay) -> Self {
-        Self { text: None, relay: Some(relay) }
+        Self { text: None, relay: Some(Box::new(relay)) }
     }
 }
 

@@ -26,18 +26,17 @@ pub struct Activity {
     backed_up: Cell<u32>,
     /// The count of reads when the last request ended. `None` before the first.
     reads_when_done: Cell<Option<u32>>,
-    http2: Cell<bool>,
 }
 
 impl Activity {
     /// Whether an HTTP/1 client has yet to take what it was sent. HTTP/2 has flow control for that.
     pub fn is_blocked(&self) -> bool {
-        !self.http2.get() && self.meter.is_blocked()
+        !self.meter.is_http2() && self.meter.is_blocked()
     }
 
     pub fn begin_request(&self, http2: bool) {
         self.running.set(self.running.get() + 1);
-        self.http2.set(http2);
+        self.meter.set_http2(http2);
     }
 
     pub fn end_request(&self) {
@@ -58,7 +57,7 @@ impl Activity {
             _ if self.backed_up.get() > 0 => Phase::Sending { writes },
             _ if self.running.get() > 0 => Phase::Busy,
             // HTTP/2 reads between requests, for its pings.
-            Some(done) if done == reads || self.http2.get() => Phase::Idle { done, writes },
+            Some(done) if done == reads || self.meter.is_http2() => Phase::Idle { done, writes },
             done => Phase::Headers { done },
         }
     }
