@@ -91,6 +91,11 @@ impl Http {
     }
 
     pub fn over(stream: TcpStream, http2: bool) -> Self {
+        Self::try_over(stream, http2).unwrap()
+    }
+
+    /// HTTP/2 begins with a write, which fails if the server has gone meanwhile.
+    pub fn try_over(stream: TcpStream, http2: bool) -> hyper::Result<Self> {
         let host = stream.peer_addr().map_or("gone".into(), |address| address.to_string());
         stream.set_nonblocking(true).unwrap();
         stream.set_nodelay(true).unwrap();
@@ -98,18 +103,17 @@ impl Http {
         let sender = runtime.block_on(async {
             let io = TokioIo::new(tokio::net::TcpStream::from_std(stream).unwrap());
             if http2 {
-                let (sender, connection) =
-                    http2::handshake(TokioExecutor::new(), io).await.unwrap();
+                let (sender, connection) = http2::handshake(TokioExecutor::new(), io).await?;
                 tokio::spawn(connection);
-                Sender::Http2(sender)
+                hyper::Result::Ok(Sender::Http2(sender))
             } else {
-                let (sender, connection) = http1::handshake(io).await.unwrap();
+                let (sender, connection) = http1::handshake(io).await?;
                 tokio::spawn(connection);
-                Sender::Http1(sender)
+                Ok(Sender::Http1(sender))
             }
-        });
+        })?;
         // An upload of a gigabyte is all in one wait.
-        Self { host, sender, patience: PATIENCE * 6, runtime }
+        Ok(Self { host, sender, patience: PATIENCE * 6, runtime })
     }
 
     /// Gives up if the response's headers, or then its body, take longer than this.

@@ -90,7 +90,9 @@ pub fn connect(storm: &Storm, route: Route) -> io::Result<Http> {
     };
     // The healthy routes' clients outwait a freeze, to see what the agent then says.
     let patience = ms(if route.is_always_healthy() { 10_000 } else { 2_000 });
-    Ok(Http::over(stream?, route.speaks_grpc()).patient_for(patience))
+    Ok(Http::try_over(stream?, route.speaks_grpc())
+        .map_err(io::Error::other)?
+        .patient_for(patience))
 }
 
 /// A 200 that arrives to its end has to be exactly right.

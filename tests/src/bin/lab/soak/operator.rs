@@ -8,7 +8,7 @@ use std::{
 };
 
 use breaker_common::MAX_RULES;
-use breaker_tests::{Agent, Lab, Raw, address, ms, sh, until};
+use breaker_tests::{Agent, Http, Lab, Raw, Server, address, get, ms, sh, until};
 use fastrand::Rng;
 use nix::{
     sys::signal::Signal,
@@ -22,6 +22,9 @@ use super::{
 
 /// Listed, with nothing listening, and never refused, so that every connect is reported.
 const CLOSED: &str = "192.0.2.30:80";
+/// It drops every packet, and its clients are steered to the steady upstream.
+const GONE: &str = "203.0.113.9:60";
+const WEBHOOK: &str = "192.0.2.36:80";
 /// Enough for a full map, and half the chart's limit.
 const MOST_MEMORY_KIB: u64 = 128 * 1024;
 /// Idle connections to the endpoints come and go with the load.
@@ -35,12 +38,15 @@ enum Fault {
     OverflowRing,
     Scan,
     FillMap,
+    Steer,
+    Inspect,
 }
 
 pub struct Operator<'a> {
     pub agent: Agent,
     storm: &'a Storm,
     random: Rng,
+    webhook: Server,
 }
 
 fn config(retries: u8, more: &str) -> String {
@@ -52,11 +58,15 @@ fn config(retries: u8, more: &str) -> String {
         format!("[upstreams.{name}]\nlisten = {listen:?}\nendpoints = [{url:?}]\n{probe}\n")
     });
     format!(
-        "{}overrides.closed.liveness = 'ignore'\n[kernel]\ndiscover = true\n[limits]\nstall_timeout = 1\n{}\
+        "{}overrides.closed.liveness = 'ignore'\n[kernel]\ndiscover = true\nnames = true\nxdp = ['soak0']\n\
+         [admin]\nstate_file = 'holds.json'\nwebhook = 'http://{WEBHOOK}'\n\
+         [limits]\nstall_timeout = 1\n{}\
+         [upstreams.gone]\nendpoints = [{GONE:?}]\nfallback = [{:?}]\nsteer = true\n\
          [upstreams.closed]\nendpoints = [{CLOSED:?}]\n\
          [upstreams.pool]\nlisten = {POOL:?}\nendpoints = {:?}\nfallback = [{:?}]\nretries = {retries}\n{more}",
         Lab::policy(&policy),
         own.collect::<String>() + &protocols::config(),
+        STEADY.address,
         SHAKY.each_ref().map(|upstream| upstream.url()),
         STEADY.url()
     )
@@ -69,9 +79,11 @@ impl<'a> Operator<'a> {
         sh(
             "nft 'table ip scan { chain in { type filter hook input priority 0; ip daddr 203.0.113.9 drop; }; }'",
         );
-        let agent = storm.lab.agent(&config(1, ""));
+        sh("ip link add soak0 up type veth peer name soak1");
+        let (webhook, agent) = (Server::start(WEBHOOK), storm.lab.agent(&config(1, "")));
+        agent.cli(&["force", "closed", "closed", "--for", "24h"]);
         storm.set_up(true);
-        Self { agent, storm, random }
+        Self { agent, storm, random, webhook }
     }
 
     /// Runs rounds of every fault. The last two thirds have no kill, so that a leak has time to show.
@@ -79,7 +91,7 @@ impl<'a> Operator<'a> {
         use Fault::*;
         let (start, mut sizes) = (Instant::now(), Vec::new());
         while self.storm.rages() && (start.elapsed() < length || sizes.is_empty()) {
-            let mut faults = vec![Reload, Freeze, OverflowRing, Scan, FillMap];
+            let mut faults = vec![Reload, Freeze, OverflowRing, Scan, FillMap, Steer, Inspect];
             if start.elapsed() <= length / 3 || sizes.is_empty() {
                 faults.push(Kill);
                 sizes.clear();
@@ -112,6 +124,7 @@ impl<'a> Operator<'a> {
                 assert!(memory <= settled + settled / 5, "its memory grows: {sizes:?} KiB");
             }
         }
+        assert!(self.webhook.requests() > 0, "the webhook heard nothing");
     }
 
     fn inflict(&mut self, fault: Fault) {
@@ -161,7 +174,23 @@ impl<'a> Operator<'a> {
                 until("the map is full", || errors() > before);
                 self.agent.cli(&["force", "open", "crowd"]);
                 self.check_map();
+                self.agent.cli(&["reset", "crowd"]);
                 self.agent.reload(&config(1, ""));
+            }
+            Fault::Steer => {
+                _ = until("a client of the dead address is served by its fallback", || {
+                    let stream = lab.connect(GONE, ms(1_500));
+                    stream.is_ok_and(|it| {
+                        let reply = Http::over(it, false).try_request("GET", "/", &[], "");
+                        reply.is_ok_and(|reply| reply.body == STEADY.address)
+                    })
+                })
+            }
+            Fault::Inspect => {
+                for page in ["status", "report", "history", "events", "explain?target=pool"] {
+                    assert_eq!(get(Agent::ADMIN, &format!("/api/{page}")).status, 200, "{page}");
+                }
+                assert_eq!(self.agent.status()["holds"][0]["target"], "closed", "a hold is lost");
             }
         }
     }
