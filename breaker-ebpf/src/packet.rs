@@ -83,23 +83,60 @@ struct Tcp {
 }
 
 /// A frame from its EtherType to its TCP flags, if it has neither a VLAN tag nor IPv4 options.
-#[repr(C, align(8))]
+#[repr(C)]
 #[derive(Default)]
 struct Usual {
     ether_type: u16,
     version_length: u8,
-    between: [u8; 32],
+    up_to_destination: [u8; 15],
+    destination: [u8; 4],
+    source_port: u16,
+    destination_port: u16,
+    up_to_flags: [u8; 9],
     flags: u8,
 }
 
-/// Nearly every packet is no SYN, and for most of them one read shows that.
-#[inline(always)]
-fn is_plainly_no_syn(ctx: &XdpContext) -> bool {
-    load::<Usual>(ctx, size_of::<Macs>() as u32).is_some_and(|it| {
-        it.ether_type == ETHER_IPV4.to_be()
-            && it.version_length == 0x45
-            && it.flags & (SYN | ACK) != SYN
-    })
+/// The verifier wants a helper's buffer cleared in whole words.
+#[repr(C, align(8))]
+#[derive(Default)]
+struct Aligned(Usual);
+
+/// What the start of a frame says, before any header is checked.
+pub enum Glance {
+    NoSyn,
+    /// If it is a SYN at all, it is one to this address.
+    SynTo(Key),
+    Unusual,
+}
+
+impl Glance {
+    /// A helper's copy costs more than all the rest of a packet that passes. So with `perfmon` this
+    /// reads the frame in place, which older kernels allow nobody else.
+    #[inline(always)]
+    pub fn at(ctx: &XdpContext, perfmon: bool) -> Self {
+        let start = ctx.data() + size_of::<Macs>();
+        if !perfmon {
+            load::<Aligned>(ctx, size_of::<Macs>() as u32)
+                .map_or(Self::Unusual, |it| Self::of(&it.0))
+        } else if start + size_of::<Usual>() <= ctx.data_end() {
+            // SAFETY: it lies within the frame, whose start is aligned, and any bytes are valid.
+            Self::of(unsafe { &*(start as *const Usual) })
+        } else {
+            Self::Unusual
+        }
+    }
+
+    #[inline(always)]
+    fn of(frame: &Usual) -> Self {
+        if frame.ether_type != ETHER_IPV4.to_be() || frame.version_length != 0x45 {
+            Self::Unusual
+        } else if frame.flags & (SYN | ACK) != SYN {
+            Self::NoSyn
+        } else {
+            let ip = u32::from_ne_bytes(frame.destination);
+            Self::SynTo(Key::from_wire4(ip, frame.destination_port))
+        }
+    }
 }
 
 /// A whole, unfragmented SYN.
@@ -124,9 +161,6 @@ struct Segment {
 impl Syn {
     #[inline(always)]
     pub fn parse(ctx: &XdpContext) -> Option<Self> {
-        if is_plainly_no_syn(ctx) {
-            return None;
-        }
         let mut offset = size_of::<Macs>() as u32;
         let mut ether_type = u16::from_be(load(ctx, offset)?);
         for _ in 0..MAX_VLAN_TAGS {

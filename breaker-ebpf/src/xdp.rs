@@ -6,20 +6,39 @@ use aya_ebpf::{
     macros::xdp,
     programs::XdpContext,
 };
-use breaker_common::Rule;
+use breaker_common::{Key, Rule};
 
-use crate::{callers, maps, packet::Syn, verdict::is_enforced};
+use crate::{
+    callers, maps,
+    packet::{Glance, Syn},
+    verdict::is_enforced,
+};
 
 #[xdp]
 pub fn reset_syn(ctx: XdpContext) -> u32 {
-    try_reset(&ctx).unwrap_or(xdp_action::XDP_PASS)
+    try_reset(&ctx, true).unwrap_or(xdp_action::XDP_PASS)
+}
+
+#[xdp]
+pub fn reset_syn_plain(ctx: XdpContext) -> u32 {
+    try_reset(&ctx, false).unwrap_or(xdp_action::XDP_PASS)
 }
 
 #[inline(always)]
-fn try_reset(ctx: &XdpContext) -> Option<u32> {
+fn tripped(key: &Key) -> Option<&'static Rule> {
+    maps::rule(key).filter(|rule| rule.open_until | rule.held_until != 0)
+}
+
+#[inline(always)]
+fn try_reset(ctx: &XdpContext, perfmon: bool) -> Option<u32> {
+    match Glance::at(ctx, perfmon) {
+        Glance::NoSyn => return None,
+        Glance::SynTo(key) => _ = tripped(&key)?,
+        Glance::Unusual => {}
+    }
     let syn = Syn::parse(ctx)?;
     let key = syn.destination();
-    let rule = maps::rule(&key).filter(|rule| rule.open_until | rule.held_until != 0)?;
+    let rule = tripped(&key)?;
     let (control, now) = (maps::control()?, maps::now());
     // HalfOpen passes everything: this hook sees no outcomes, so it cannot run a trial.
     if now >= control.lease_until

@@ -115,7 +115,7 @@ fn a_missing_or_occupied_interface_is_a_clear_error_and_its_program_stays() {
     let lab = Lab::new();
     let _client = Host::behind_gateway("inside", 1);
     let mut other = object_refusing(SERVER4, |_, _| {});
-    xdp_program(&mut other).attach("inside", XdpMode::Skb).unwrap();
+    xdp_programs(&mut other)[0].attach("inside", XdpMode::Skb).unwrap();
     let before = sh("ip link show inside");
     for (interface, complaint) in
         [("insid", "no Ethernet interface \"insid\""), ("inside", "holds another XDP program")]
@@ -161,14 +161,23 @@ pub fn object_refusing(target: &str, adjust: impl FnOnce(&mut Control, &mut Rule
     object
 }
 
-fn xdp_program(object: &mut Ebpf) -> &mut Xdp {
-    let program: &mut Xdp = object.program_mut("reset_syn").unwrap().try_into().unwrap();
-    program.load().unwrap();
-    program
+/// The form for an agent with `CAP_PERFMON`, and the form for one without.
+fn xdp_programs(object: &mut Ebpf) -> Vec<&mut Xdp> {
+    let all = object.programs_mut().filter_map(|(_, program)| program.try_into().ok());
+    let mut forms: Vec<&mut Xdp> = all.collect();
+    forms.iter_mut().for_each(|form| form.load().unwrap());
+    forms
 }
 
-/// The reset that the program answers with. If it passes the frame, that must be untouched.
-fn answer(program: &Xdp, frame: &[u8]) -> Option<Vec<u8>> {
+/// The reset that both forms answer with. If they pass the frame, that must be untouched.
+fn answer(forms: &[&mut Xdp], frame: &[u8]) -> Option<Vec<u8>> {
+    let [one, other] = forms else { panic!("there are two forms") };
+    let reset = answer_of(one, frame);
+    assert_eq!(reset, answer_of(other, frame));
+    reset
+}
+
+fn answer_of(program: &Xdp, frame: &[u8]) -> Option<Vec<u8>> {
     let mut output = vec![0; 2048];
     let result = program
         .test_run(TestRunOptions {
@@ -280,18 +289,18 @@ fn every_shape_of_syn_gets_the_right_reset_and_nothing_else_is_touched() {
     let _lab = Lab::new();
     for server in [SERVER4, SERVER6] {
         let mut object = object_refusing(server, |_, _| {});
-        let program = &*xdp_program(&mut object);
+        let forms = &xdp_programs(&mut object);
         for shape in Shape::all().filter(|shape| shape.server() == server) {
             for payload in [&b""[..], b"fast open"] {
                 let syn = shape.syn(payload, |_| {});
-                assert_eq!(answer(program, &syn), Some(shape.reset(payload)), "{shape:?}");
+                assert_eq!(answer(forms, &syn), Some(shape.reset(payload)), "{shape:?}");
                 assert_eq!(
-                    answer(program, &[&syn[..], &[0; 6]].concat()),
+                    answer(forms, &[&syn[..], &[0; 6]].concat()),
                     Some(shape.reset(payload)),
                     "padded {shape:?}"
                 );
                 assert!(
-                    (14..syn.len()).all(|length| answer(program, &syn[..length]).is_none()),
+                    (14..syn.len()).all(|length| answer(forms, &syn[..length]).is_none()),
                     "truncated {shape:?}"
                 );
             }
@@ -307,7 +316,7 @@ fn every_shape_of_syn_gets_the_right_reset_and_nothing_else_is_touched() {
                 udp,
             ];
             for (index, frame) in others.iter().enumerate() {
-                assert_eq!(answer(program, frame), None, "frame {index} of {shape:?}");
+                assert_eq!(answer(forms, frame), None, "frame {index} of {shape:?}");
             }
         }
     }
@@ -319,15 +328,14 @@ fn a_mangled_frame_is_passed_untouched_or_answered_with_a_bare_reset() {
     let mut random = fastrand::Rng::with_seed(4);
     for server in [SERVER4, SERVER6] {
         let mut object = object_refusing(server, |_, _| {});
-        let program = &*xdp_program(&mut object);
+        let forms = &xdp_programs(&mut object);
         for shape in Shape::all().filter(|shape| shape.server() == server) {
             for _ in 0..200 {
                 let mut frame = shape.syn(b"data", |_| {});
                 let place = random.usize(..frame.len());
                 frame[place] = random.u8(..);
                 assert!(
-                    answer(program, &frame)
-                        .is_none_or(|reset| reset.len() == shape.reset(&[]).len()),
+                    answer(forms, &frame).is_none_or(|reset| reset.len() == shape.reset(&[]).len()),
                     "{frame:?}"
                 );
             }
@@ -347,7 +355,7 @@ fn half_open_disabled_and_exempt_circuits_reset_nothing() {
     for change in changes {
         assert_eq!(
             answer(
-                xdp_program(&mut object_refusing(SERVER4, change)),
+                &xdp_programs(&mut object_refusing(SERVER4, change)),
                 &Shape::default().syn(&[], |_| {})
             ),
             None

@@ -149,6 +149,11 @@ impl Hooks {
         self.program(&format!("{name}{}", self.form))
     }
 
+    /// XDP needs a kernel that is too new for the legacy forms.
+    fn xdp_name(&self) -> &'static str {
+        if self.form.ends_with("_plain") { "reset_syn_plain" } else { "reset_syn" }
+    }
+
     /// The verifier takes most of a start, so the programs go through it side by side.
     fn load_programs(&mut self, placement: &Placement) -> Result<()> {
         let mut wanted = Vec::new();
@@ -157,7 +162,7 @@ impl Hooks {
             wanted.extend(in_form.map(|name| format!("{name}{}", self.form)));
             wanted.extend(["peer4", "peer6", "ingress", "egress"].map(String::from));
         }
-        wanted.extend((!placement.interfaces.is_empty()).then(|| "reset_syn".into()));
+        wanted.extend((!placement.interfaces.is_empty()).then(|| self.xdp_name().into()));
         thread::scope(|scope| {
             let mut loading = Vec::new();
             for (name, program) in self.object.programs_mut() {
@@ -212,7 +217,7 @@ impl Hooks {
         let Interface { name, index, modes } = interface;
         let mut failure = None;
         for &mode in *modes {
-            match self.program::<Xdp>("reset_syn")?.attach_to_if_index(*index, mode) {
+            match self.program::<Xdp>(self.xdp_name())?.attach_to_if_index(*index, mode) {
                 Ok(_) => {
                     let attached = format!(
                         "{name} ({})",
