@@ -62,8 +62,10 @@ fn with_standard_error_a_full_pipe_lines_are_dropped_and_counted_and_sigterm_end
     lab.write("token", "secret");
     let mut agent = lab.agent_with(&config, Launch::Usual, |command| _ = command.stderr(pipe));
     let mut admin = Http::connect(Agent::ADMIN);
-    for _ in 0..1_100 {
-        admin.request("POST", "/api/pause", &[("authorization", "Bearer secret")], "");
+    // Each change is a line, and the queue holds 1,024.
+    for path in ["/api/pause", "/api/resume"].repeat(550) {
+        let reply = admin.request("POST", path, &[("authorization", "Bearer secret")], "");
+        assert_eq!(reply.status, 200);
     }
     let dropped = get(Agent::ADMIN, "/metrics").text();
     agent.process.signal(Signal::SIGTERM);

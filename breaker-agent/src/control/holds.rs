@@ -57,7 +57,9 @@ impl Keeper {
         for hold in holds.into_iter().filter(|it| it.until.is_none_or(|until| wall < until)) {
             let is_same = |it: &mut Kept| it.hold.target == hold.target;
             let earlier: Vec<_> = before.extract_if(.., is_same).collect();
-            let known = earlier.iter().find(|it| it.hold.since == hold.since).map(|it| it.ends);
+            // Two different holds can be given within one millisecond.
+            let terms = |it: &Hold| (it.since, it.until, it.state);
+            let known = earlier.iter().find(|it| terms(&it.hold) == terms(&hold)).map(|it| it.ends);
             let left = hold.until.map(|until| until.duration_since(wall).unsigned_abs());
             let ends = known.or(left.map(|left| now + left)).unwrap_or(Time::NEVER);
             let kept = Kept { hold, fleet, ends };
@@ -138,5 +140,22 @@ impl Keeper {
             ends_in_ms: hold.until.map(|_| ends.since(now).as_millis() as u64),
         };
         self.kept.iter().map(show).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{clock, holds::Holds};
+
+    #[test]
+    fn a_second_hold_of_the_same_millisecond_has_its_own_end() {
+        let endless = Holds::paused_because("an incident".into()).holds.remove(0);
+        let until = Some(endless.since + jiff::SignedDuration::from_hours(1));
+        let (mut keeper, now) = (Keeper::default(), clock::now());
+        keeper.replace(vec![endless.clone()], false, now);
+        let sentences = keeper.replace(vec![Hold { until, ..endless }], false, now);
+        assert_eq!(sentences.len(), 1);
+        assert!(keeper.deadline().unwrap() < Time::NEVER);
     }
 }
