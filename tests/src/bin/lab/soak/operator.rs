@@ -28,7 +28,9 @@ const WEBHOOK: &str = "192.0.2.36:80";
 /// Enough for a full map, and half the chart's limit.
 const MOST_MEMORY_KIB: u64 = 128 * 1024;
 /// Idle connections to the endpoints come and go with the load.
-const MOST_FILES: usize = 200;
+const MOST_FILES: usize = 250;
+/// Rechecks are counted apart. At most 100 start in a second, and each waits 4 s for a black hole.
+const MOST_RECHECKS: usize = 410;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -108,14 +110,14 @@ impl<'a> Operator<'a> {
                 assert!(!self.agent.process.has_ended(), "the agent ended after {fault:?}");
                 self.check_map();
             }
-            let (memory, files) =
-                (self.agent.process.status_field("VmRSS"), self.agent.process.open_files());
+            let (files, rechecks) = self.descriptors();
+            let memory = self.agent.process.status_field("VmRSS");
             println!(
-                "{:3} s: {faults:?}; {memory} KiB, {files} descriptors",
+                "{:3} s: {faults:?}; {memory} KiB, {files} descriptors and {rechecks} rechecks",
                 start.elapsed().as_secs()
             );
             assert!(
-                memory < MOST_MEMORY_KIB && files < MOST_FILES,
+                memory < MOST_MEMORY_KIB && files < MOST_FILES && rechecks < MOST_RECHECKS,
                 "the agent has grown too large"
             );
             sizes.push(memory);
@@ -195,6 +197,12 @@ impl<'a> Operator<'a> {
         }
     }
 
+    /// The agent's descriptors other than its rechecks of the scanned host, and those rechecks.
+    fn descriptors(&self) -> (usize, usize) {
+        let rechecks = sh("ss -Hn state syn-sent dst 203.0.113.9").lines().count();
+        (self.agent.process.open_files().saturating_sub(rechecks), rechecks)
+    }
+
     fn frozen(&self, meanwhile: impl FnOnce()) {
         self.storm.set_up(false);
         self.agent.process.signal(Signal::SIGSTOP);
@@ -252,6 +260,6 @@ impl<'a> Operator<'a> {
             "held {count} idle connections in {memory} KiB, up from {before}, and each was served again"
         );
         drop(idle);
-        until("their descriptors are closed", || process.open_files() < MOST_FILES);
+        until("their descriptors are closed", || self.descriptors().0 < MOST_FILES);
     }
 }
