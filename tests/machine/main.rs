@@ -63,9 +63,10 @@ fn the_deb_guards_outlives_failures_is_replaced_by_an_upgrade_and_stops_on_remov
     sh(&format!("kill -STOP {agent}"));
     agent = await_other_agent(&agent);
     assert_contains!(sh("journalctl --unit breaker-agent"), "Watchdog timeout");
+    until_within(LIMIT, "the forced state has outlived the agent", is_refused);
 
     // It fails at once while this is in the way.
-    sh("printf '[admin]\\nsocket = \"/nowhere/admin.sock\"\\n' >> /etc/breaker/breaker.toml");
+    sh("sed -i '/^.admin.$/a socket = \"/nowhere/admin.sock\"' /etc/breaker/breaker.toml");
     sh(&format!("kill -KILL {agent}"));
     until_within(LIMIT, "it has failed often", || {
         property("NRestarts").parse::<u32>().unwrap() > 8
