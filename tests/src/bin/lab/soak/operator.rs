@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use breaker_common::MAX_RULES;
+use breaker_common::{Key, MAX_RULES, Rule};
 use breaker_tests::{Agent, Http, Lab, Raw, Server, address, get, ms, sh, until};
 use fastrand::Rng;
 use nix::{
@@ -227,16 +227,23 @@ impl<'a> Operator<'a> {
     fn differences(&self) -> BTreeSet<SocketAddr> {
         let entries = self.agent.addresses().into_iter();
         let said: HashMap<_, _> = entries
-            .map(|entry| (address(entry["address"].as_str().unwrap()), entry["refusing"] == true))
+            .map(|entry| {
+                let (refused, steered) =
+                    (entry["refusing"] == true, entry["steered_to"].is_string());
+                (address(entry["address"].as_str().unwrap()), (refused, steered))
+            })
             .collect();
         let rules = self.agent.rules();
         let now =
             Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap()).as_nanos() as u64;
         // An address may lack a rule only while the map is full, and then it is not refused.
-        let missing = (rules.len() == MAX_RULES).then_some(false);
-        let differs = |at: &SocketAddr| {
-            said.get(at).copied() != rules.get(at).map(|rule| rule.is_open(now)).or(missing)
+        let missing = (rules.len() == MAX_RULES).then_some((false, false));
+        let effect = |rule: &Rule| {
+            let steered = rule.steer_to != Key::default();
+            (rule.is_open(now) && !steered, steered)
         };
+        let differs =
+            |at: &SocketAddr| said.get(at).copied() != rules.get(at).map(effect).or(missing);
         said.keys().chain(rules.keys()).copied().filter(differs).collect()
     }
 
