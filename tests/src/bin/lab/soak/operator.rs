@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    net::SocketAddr,
+    net::{Ipv4Addr, SocketAddr},
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -22,13 +22,15 @@ use super::{
 
 /// Listed, with nothing listening, and never refused, so that every connect is reported.
 const CLOSED: &str = "192.0.2.30:80";
-/// It drops every packet, and its clients are steered to the steady upstream.
+/// It drops every packet.
+const SCANNED: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 9);
+/// A port of the scanned host, whose clients are steered to the steady upstream.
 const GONE: &str = "203.0.113.9:60";
 const WEBHOOK: &str = "192.0.2.36:80";
 /// Enough for a full map, and half the chart's limit.
 const MOST_MEMORY_KIB: u64 = 128 * 1024;
 /// Idle connections to the endpoints come and go with the load.
-const MOST_FILES: usize = 250;
+const MOST_FILES: usize = 200;
 /// Rechecks are counted apart. At most 100 start in a second, and each waits 4 s for a black hole.
 const MOST_RECHECKS: usize = 410;
 
@@ -78,9 +80,9 @@ impl<'a> Operator<'a> {
     pub fn start(storm: &'a Storm, random: Rng) -> Self {
         let crowd = (1..=64).map(|host| format!("198.51.100.{host} crowd.example.com\n"));
         storm.lab.write("hosts", crowd.collect::<String>());
-        sh(
-            "nft 'table ip scan { chain in { type filter hook input priority 0; ip daddr 203.0.113.9 drop; }; }'",
-        );
+        sh(&format!(
+            "nft 'table ip scan {{ chain in {{ type filter hook input priority 0; ip daddr {SCANNED} drop; }}; }}'"
+        ));
         sh("ip link add soak0 up type veth peer name soak1");
         let (webhook, agent) = (Server::start(WEBHOOK), storm.lab.agent(&config(1, "")));
         agent.cli(&["force", "closed", "closed", "--for", "24h"]);
@@ -161,7 +163,7 @@ impl<'a> Operator<'a> {
                 let dial = |port| {
                     let socket = lab.socket(false, false);
                     socket.set_nonblocking(true).unwrap();
-                    _ = socket.connect(&SocketAddr::from(([203, 0, 113, 9], port)).into());
+                    _ = socket.connect(&SocketAddr::from((SCANNED, port)).into());
                     socket
                 };
                 let _pending: Vec<_> = (first..first + 5_000).map(dial).collect();
@@ -199,7 +201,7 @@ impl<'a> Operator<'a> {
 
     /// The agent's descriptors other than its rechecks of the scanned host, and those rechecks.
     fn descriptors(&self) -> (usize, usize) {
-        let rechecks = sh("ss -Hn state syn-sent dst 203.0.113.9").lines().count();
+        let rechecks = sh(&format!("ss -Hn state syn-sent dst {SCANNED}")).lines().count();
         (self.agent.process.open_files().saturating_sub(rechecks), rechecks)
     }
 
