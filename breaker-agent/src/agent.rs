@@ -28,7 +28,7 @@ use crate::{
     control,
     event::{Event, Events},
     net::Dialer,
-    observe::{Listeners, Reload, Shared, SocketFile, StateFile, Webhook},
+    observe::{Listeners, Reload, SaveOnDrop, Shared, SocketFile, StateFile, Webhook},
     proxy::{Bound, Proxy},
     routes::Catalog,
     snapshot::{Attachment, Part, Snapshot},
@@ -64,6 +64,7 @@ pub struct Agent {
     reloads: mpsc::Receiver<Reload>,
     polls: Interval,
     _socket: Option<SocketFile>,
+    _last_save: Option<SaveOnDrop>,
 }
 
 /// Something for [`Agent::attend`] to do.
@@ -102,11 +103,10 @@ impl Agent {
             interfaces: hooks.as_ref().map(|hooks| hooks.interfaces.clone()).unwrap_or_default(),
         };
         let catalog = Arc::new(Catalog::first(config, Dialer(own_sockets)));
-        let (state, unreadable) = StateFile::open(catalog.config.admin.state_file.clone());
+        let (state_file, holds) = StateFile::open(catalog.config.admin.state_file.clone());
         let (notify, notices) = mpsc::channel(kubernetes::MAX_PENDING);
-        let (events, published) =
-            control::start(catalog.clone(), attachment, maps, state.holds.clone(), notify)?;
-        events.send(Event::Trouble(Part::StateFile, unreadable)).await;
+        let (events, published) = control::start(catalog.clone(), attachment, maps, holds, notify)?;
+        let saver = state_file.follow(events.clone()).await?;
         events.send(Event::Trouble(Part::AdminPort, listeners.trouble.take())).await;
 
         let (config, ready) =
@@ -126,8 +126,9 @@ impl Agent {
             config: config.subscribe(),
             ready: ready.subscribe(),
             reload,
+            saver: saver.clone(),
         };
-        let _socket = listeners.serve(shared, state)?;
+        let _socket = listeners.serve(shared)?;
         if let Some(root) = placement.cgroup.clone().filter(|_| per_pod) {
             kubernetes::start(
                 root,
@@ -166,6 +167,7 @@ impl Agent {
             reloads,
             polls,
             _socket,
+            _last_save: saver.map(SaveOnDrop),
         };
         let bound = agent.proxy.bind(&agent.catalog.config)?;
         agent.follow(bound);

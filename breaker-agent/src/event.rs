@@ -17,7 +17,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     api::Done,
-    holds::Holds,
+    holds::{Holds, Refusal, Request},
     routes::{Catalog, Endpoint, ServiceChanges, Unapplied},
     snapshot::{Enrolment, Part, Snapshot},
 };
@@ -28,13 +28,10 @@ const QUEUED_EVENTS: usize = 8_192;
 pub enum Event {
     /// It goes to the model as it is. The guard is dropped once its effect is published.
     Model(breaker_core::Event, Option<Unapplied>),
-    /// An operator's command, with the sentence that records it.
-    Command(Vec<breaker_core::Event>, String),
-    /// These are now all the holds that were given to this agent, or else to its `fleet`.
-    Holds {
-        holds: Holds,
-        fleet: bool,
-    },
+    /// An operator's command. It is answered once it has taken effect.
+    Command(Request, oneshot::Sender<Result<String, Refusal>>),
+    /// These are now all the holds of the fleet.
+    FleetHolds(Holds),
     Configured(Arc<Catalog>),
     Reloaded(Result<Done, String>),
     /// This name's answer has changed.
@@ -141,6 +138,11 @@ impl Events {
     /// Returns once all that was sent before has taken effect, in the kernel and in the routes.
     pub async fn flush(&self) {
         self.ask(Event::Flush).await;
+    }
+
+    /// Gives an operator's command, and returns the sentence that confirms it.
+    pub async fn command(&self, request: Request) -> Result<String, Refusal> {
+        self.ask(|reply| Event::Command(request, reply)).await
     }
 
     pub async fn snapshot(&self) -> Box<Snapshot> {

@@ -1,12 +1,13 @@
-//! Operators' pauses and forced states, as they are stored: in an agent's state file, and for a
-//! fleet in a ConfigMap.
+//! Operators' pauses and forced states: the commands that give them, and the format in which an
+//! agent's state file and a fleet's ConfigMap store them. Which are in force is the business of
+//! `control/holds.rs`.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::api::{Held, Hold};
+use crate::api::{Forced, Held, Hold};
 
 /// Of the stored format.
 const VERSION: u32 = 1;
@@ -14,6 +15,8 @@ const VERSION: u32 = 1;
 pub const FLEET_KEY: &str = "holds.json";
 const MAX_HOLDS: usize = 1_000;
 const MAX_TEXT_CHARS: usize = 500;
+/// The monotonic clock counts nanoseconds in 64 bits, which last for five centuries.
+const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// An agent that has heard nothing from the API server for longer misses a reset.
 const RESETS_KEPT: Duration = Duration::from_secs(600);
 
@@ -39,6 +42,23 @@ impl Default for Holds {
     }
 }
 
+/// An operator's command to one agent.
+#[derive(Clone, Debug)]
+pub enum Request {
+    Pause(Terms),
+    Resume,
+    Force { target: String, state: Forced, terms: Terms },
+    Reset(String),
+}
+
+/// Why a command changed nothing, as a sentence for the operator.
+#[derive(Debug)]
+pub enum Refusal {
+    Invalid(String),
+    NotFound(String),
+    Conflict(String),
+}
+
 /// What an operator gives with a hold.
 #[derive(Clone, Debug, Default)]
 pub struct Terms {
@@ -48,8 +68,13 @@ pub struct Terms {
 }
 
 impl Terms {
-    /// A hold that begins now.
-    pub fn begin(self, state: Held, target: Option<String>) -> Result<Hold, String> {
+    /// A hold that begins at `now`. The error is a sentence for the operator.
+    pub fn begin(
+        self,
+        state: Held,
+        target: Option<String>,
+        now: Timestamp,
+    ) -> Result<Hold, String> {
         let tidy = |text: Option<String>| match text.as_deref().map(str::trim) {
             None | Some("") => Ok(None),
             Some(text) if text.chars().count() <= MAX_TEXT_CHARS => Ok(Some(text.to_owned())),
@@ -57,14 +82,22 @@ impl Terms {
                 Err(format!("a reason, name or target has at most {MAX_TEXT_CHARS} characters"))
             }
         };
-        let since = Timestamp::from_millisecond(Timestamp::now().as_millisecond());
-        let since = since.map_err(|error| error.to_string())?;
+        if self.lasts.is_some_and(|lasts| lasts.is_zero() || lasts > LONGEST) {
+            return Err("a hold lasts from 1 ms to 100 years; give no duration for no end".into());
+        }
+        let target = tidy(target)?;
+        if target.is_none() && state != Held::Paused {
+            return Err("the target is empty; give one as `status` lists them".into());
+        }
+        let since = Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now);
+        let until = self.lasts.map(|lasts| since.checked_add(lasts)).transpose();
         Ok(Hold {
             state,
-            target: tidy(target)?,
+            target,
             circuits: Vec::new(),
+            except: None,
             since,
-            until: self.lasts.and_then(|lasts| since.checked_add(lasts).ok()),
+            until: until.map_err(|error| error.to_string())?,
             reason: tidy(self.reason)?,
             by: tidy(self.by)?,
         })
@@ -72,6 +105,7 @@ impl Terms {
 }
 
 impl Holds {
+    /// Reads the stored format. The error says what is wrong with the text.
     pub fn parse(text: &str) -> Result<Self, String> {
         #[derive(Deserialize)]
         struct Versioned {
@@ -80,7 +114,7 @@ impl Holds {
         let text = text.trim_start_matches('\u{feff}');
         match serde_json::from_str(text).map_err(|error| error.to_string())? {
             Versioned { version: VERSION } => {
-                serde_json::from_str(text).map_err(|it| it.to_string())
+                serde_json::from_str(text).map_err(|error| error.to_string())
             }
             Versioned { version } => {
                 Err(format!("it has format version {version}, and this program reads {VERSION}"))
@@ -90,51 +124,46 @@ impl Holds {
 
     /// Those that stand in for holds that cannot be read, which may have had a pause among them.
     pub fn paused_because(reason: String) -> Self {
-        let pause = Terms::default().begin(Held::Paused, None);
-        let holds = pause.into_iter().map(|it| Hold { reason: Some(reason.clone()), ..it });
+        let pause = Terms::default().begin(Held::Paused, None, Timestamp::now());
+        let holds = pause.into_iter().map(|hold| Hold { reason: Some(reason.clone()), ..hold });
         Self { holds: holds.collect(), ..Self::default() }
     }
 
+    /// Writes the stored format.
     pub fn to_json(&self) -> String {
         serde_json::to_string_pretty(self).expect("holds are plain data") + "\n"
     }
 
-    /// It replaces an earlier pause, or what earlier holds say about the same circuits.
+    /// Adds a hold to a fleet's, in place of an earlier one with the same target.
     pub fn add(&mut self, hold: Hold) -> Result<(), String> {
-        self.forget_past();
-        self.lift_circuits(|circuit| hold.circuits.iter().any(|it| it == circuit));
-        self.holds.retain(|it| !(it.circuits.is_empty() && is_about(it, hold.target.as_deref())));
-        if self.holds.len() >= MAX_HOLDS {
-            return Err(format!("there are {MAX_HOLDS} holds already; reset some first"));
-        }
+        self.lift(hold.target.as_deref());
+        check_room(self.holds.len())?;
         self.holds.push(hold);
         Ok(())
     }
 
-    /// Lifts the holds that were given with this very target, or with `None` the pause. Says whether
-    /// there was one.
+    /// Lifts the fleet's hold with this very target, or with `None` its pause, and says whether there
+    /// was one. What is over is dropped too, since no agent writes the ConfigMap.
     pub fn lift(&mut self, target: Option<&str>) -> bool {
-        self.forget_past();
-        self.holds.extract_if(.., |it| is_about(it, target)).count() > 0
-    }
-
-    /// A hold ends with the last of its circuits.
-    pub fn lift_circuits(&mut self, is_meant: impl Fn(&str) -> bool) {
-        self.holds.retain_mut(|hold| {
-            let lifted = hold.circuits.extract_if(.., |it| is_meant(it)).count();
-            lifted == 0 || !hold.circuits.is_empty()
-        });
-    }
-
-    fn forget_past(&mut self) {
         let now = Timestamp::now();
-        self.holds.retain(|it| it.until.is_none_or(|until| now < until));
-        self.resets.retain(|it| it.at > now - RESETS_KEPT);
+        self.holds.retain(|hold| hold.until.is_none_or(|until| now < until));
+        self.resets.retain(|reset| reset.at > now - RESETS_KEPT);
+        self.holds.extract_if(.., |hold| is_about(hold, target)).count() > 0
     }
 }
 
-fn is_about(hold: &Hold, target: Option<&str>) -> bool {
-    hold.target.as_deref().map(str::to_lowercase) == target.map(|it| it.trim().to_lowercase())
+/// Fails if there is no room for a hold beside so many others.
+pub fn check_room(others: usize) -> Result<(), String> {
+    if others >= MAX_HOLDS {
+        return Err(format!("there are {MAX_HOLDS} holds already; reset some first"));
+    }
+    Ok(())
+}
+
+/// Whether the hold was given with this very target. A pause has none.
+pub fn is_about(hold: &Hold, target: Option<&str>) -> bool {
+    let tidy = |target: &str| target.trim().to_lowercase();
+    hold.target.as_deref().map(tidy) == target.map(tidy)
 }
 
 /// Such as `npm is forced open for 10m (by ana: a migration)`.

@@ -123,38 +123,106 @@ fn a_file_of_version_1_is_read_also_as_an_editor_saves_it() {
     );
 }
 
-#[test]
-fn on_a_full_disk_a_pause_takes_effect_and_the_old_file_stays_whole() {
+/// Puts the state file on a small disk, forces `web` open, and fills the disk.
+fn with_full_disk(test: impl FnOnce(&Lab, &str, Agent)) {
     let (lab, _server) = (Lab::new(), Server::start(A));
     let (config, folder) = (config(&lab, &[A]), lab.path("state"));
     sh(&format!("mount -t tmpfs -o size=16k state {folder:?}"));
     let agent = lab.agent(&config);
     agent.cli(&["force", "open", "web"]);
-    let before = fs::read(folder.join("holds.json")).unwrap();
     fs::write(folder.join("filler"), [0; 1 << 16]).unwrap_err();
-    assert_contains!(agent.cli(&["pause"]), "No space left on device");
-    assert_eq!(
-        (lab.dial(A), fs::read(folder.join("holds.json")).unwrap()),
-        (Dial::Connected, before)
-    );
-    drop(agent);
+    test(&lab, &config, agent);
     sh(&format!("umount {folder:?}"));
 }
 
 #[test]
-fn a_hold_waits_for_its_upstream_to_return_and_can_be_lifted_meanwhile() {
+fn on_a_full_disk_a_pause_takes_effect_and_the_old_file_stays_whole() {
+    with_full_disk(|lab, _, agent| {
+        let before = fs::read(lab.path("state/holds.json")).unwrap();
+        assert_contains!(agent.cli(&["pause"]), "No space left on device");
+        assert_eq!(
+            (lab.dial(A), fs::read(lab.path("state/holds.json")).unwrap()),
+            (Dial::Connected, before)
+        );
+    });
+}
+
+#[test]
+fn a_reset_on_a_full_disk_is_saved_once_there_is_room() {
+    with_full_disk(|lab, config, agent| {
+        assert_contains!(agent.cli(&["reset", "web"]), "No space left on device");
+        fs::remove_file(lab.path("state/filler")).unwrap();
+        until("the file is saved", || agent.status()["problems"] == json!([]));
+        crash(agent);
+        assert_eq!(lab.agent(config).status()["holds"], json!([]));
+    });
+}
+
+#[test]
+fn a_reset_on_a_full_disk_is_saved_at_exit() {
+    with_full_disk(|lab, config, mut agent| {
+        agent.cli(&["reset", "web"]);
+        fs::remove_file(lab.path("state/filler")).unwrap();
+        agent.process.signal(Signal::SIGTERM);
+        assert!(agent.process.wait().success());
+        drop(agent);
+        assert_eq!(lab.agent(config).status()["holds"], json!([]));
+    });
+}
+
+#[test]
+fn a_hold_covers_its_upstream_whatever_its_endpoints_are_and_can_be_lifted_while_it_is_gone() {
     let (lab, _servers) = (Lab::new(), [A, B].map(Server::start));
     let agent = lab.agent(&config(&lab, &[A]));
     agent.cli(&["force", "open", "web"]);
     agent.reload(&config(&lab, &[B]));
-    assert_eq!(
-        [lab.dial(A), lab.dial(B)],
-        [Dial::Connected; 2],
-        "it holds only what it was given for"
-    );
+    assert_eq!([lab.dial(A), lab.dial(B)], [Dial::Connected, Dial::Refused]);
     agent.reload(&config(&lab, &[A, B]));
-    assert_eq!([lab.dial(A), lab.dial(B)], [Dial::Refused, Dial::Connected]);
+    assert_eq!([lab.dial(A), lab.dial(B)], [Dial::Refused; 2]);
     agent.reload(&config(&lab, &[A]).replace("upstreams.web", "upstreams.other"));
+    assert_eq!([lab.dial(A), lab.dial(B)], [Dial::Connected; 2]);
     assert_contains!(agent.cli(&["reset", "WEB"]), "no longer forced");
     assert_eq!(agent.status()["holds"], json!([]));
+}
+
+#[test]
+fn a_command_that_is_not_understood_gets_400_and_changes_nothing() {
+    let lab = Lab::new();
+    lab.write("token", "sesame");
+    let agent = lab.agent(&Lab::direct(&[A], "", "[admin]\ntoken_file = 'token'"));
+    let post = |path: &str, body: &str| {
+        let token = [("authorization", "Bearer sesame")];
+        Http::connect(Agent::ADMIN).request("POST", &format!("/api/{path}"), &token, body).status
+    };
+    assert_eq!(post("pause", r#" {"for_ms": 600000, "reason": null} "#), 200);
+    assert_eq!(post("force", r#"{"target": "web", "state": "open", "for_ms": 600000}"#), 200);
+    let ends = || [0, 1, 2].map(|index| agent.status()["holds"][index]["until"].clone());
+    let before = ends();
+    for (path, body) in [
+        ("pause", r#"{"for": "1m"}"#),
+        ("pause", "for_ms=60000"),
+        ("pause", "60000"),
+        ("pause", "null"),
+        ("pause", "[null, null]"),
+        ("pause", r#"{"for_ms": 0}"#),
+        ("pause", r#"{"for_ms": 18446744073709551615}"#),
+        ("pause", r#"{"for_ms": 100000000000000}"#),
+        ("pause", r#"{"for_ms": 1000, "for_ms": null}"#),
+        ("pause?for_ms=60000", ""),
+        ("force", r#"{"target": "web", "state": "open", "for_ms": 18446744073709551615}"#),
+        ("force?for_ms=60000", r#"{"target": "web", "state": "open"}"#),
+        ("reset?dry_run=true", r#"{"target": "web"}"#),
+        ("reset", r#"["web"]"#),
+        ("resume", r#"{"target": "web"}"#),
+        ("reload", r#"{"config": "other.toml"}"#),
+    ] {
+        assert_eq!((post(path, body), ends()), (400, before.clone()), "{path} with {body}");
+    }
+    for path in ["/api/events?since=3", "/api/status?target=web"] {
+        assert_eq!(get(Agent::ADMIN, path).status, 400, "{path}");
+    }
+    for lasts in ["0", "1e30", "600y", "soon"] {
+        assert_eq!(run(&mut agent.command(&["pause", "--for", lasts])).0, 2, "{lasts}");
+    }
+    assert_eq!(ends(), before);
 }

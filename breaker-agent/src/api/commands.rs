@@ -16,8 +16,6 @@ pub struct Force {
     pub target: String,
     pub state: Forced,
     pub for_ms: Option<u64>,
-    /// An older agent knows no such field.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
 }
 
@@ -43,10 +41,16 @@ pub struct Problem {
 
 /// The body of `POST /api/pause`, which may be left out.
 #[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Pause {
     pub for_ms: Option<u64>,
     pub reason: Option<String>,
 }
+
+/// The body or the query of a route that takes none.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Nothing {}
 
 /// A `pause` or a `force`. It is stored in this form too.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -55,10 +59,14 @@ pub struct Hold {
     /// `None` for a pause.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
-    /// What the target meant when it was given, as `name:url` and `ip:port`. If there are none, each
-    /// agent works that out for itself.
+    /// What the hold covers, as `name:url` and `ip:port`. An agent works that out from the target,
+    /// again and again. A fleet's ConfigMap has none.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub circuits: Vec<String>,
+    /// The target's circuits that a later command has taken out of the hold. It is `None` until an
+    /// agent has first found the target.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub except: Option<Vec<String>>,
     pub since: Timestamp,
     pub until: Option<Timestamp>,
     pub reason: Option<String>,

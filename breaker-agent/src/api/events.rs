@@ -40,7 +40,7 @@ pub enum EventKind {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, deny_unknown_fields)]
 pub struct EventQuery {
     /// Only events with a higher id.
     pub after: u64,

@@ -69,8 +69,10 @@ impl Client {
                 .context("cannot read the agent's answer; use the same version as the agent");
         }
         let api::Problem { error } = serde_json::from_slice(&body)?;
-        let is_users_slip =
-            matches!(status, StatusCode::NOT_FOUND | StatusCode::UNPROCESSABLE_ENTITY);
+        let is_users_slip = matches!(
+            status,
+            StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND | StatusCode::UNPROCESSABLE_ENTITY
+        );
         Err(if is_users_slip { UsageError(error).into() } else { anyhow!(error) })
     }
 

@@ -20,11 +20,11 @@ pub fn control(global: &Global, command: Control) -> Result<()> {
         Control::Pause { terms, .. } => {
             agent.post("/api/pause", &api::Pause { for_ms: terms.millis(), reason: terms.reason })
         }
-        Control::Resume(_) => agent.post("/api/resume", &()),
+        Control::Resume(_) => agent.post("/api/resume", &api::Nothing {}),
     };
     text::print_done(&done?, output.json)
 }
 
 pub fn reload(global: &Global, output: Output) -> Result<()> {
-    text::print_done(&Client::new(global)?.post("/api/reload", &())?, output.json)
+    text::print_done(&Client::new(global)?.post("/api/reload", &api::Nothing {})?, output.json)
 }

@@ -2,9 +2,16 @@
 
 use std::net::SocketAddr;
 
-use breaker_core::{Event as Fact, Observation, Plan, Scope, State, Subject, Target, Transition};
+use breaker_core::{
+    Event as Fact, Observation, Plan, Scope, State, Subject, Target, Time, Transition,
+};
+use jiff::Timestamp;
 
-use super::{state::Control, traffic::Sources};
+use super::{
+    holds::{Context, Effects, HoldRecord},
+    state::Control,
+    traffic::Sources,
+};
 use crate::{
     bpf::Settings,
     clock, net,
@@ -82,12 +89,41 @@ impl Control {
         let Attachment { per_pod, interfaces, .. } = &self.condition.attachment;
         let layout = self.catalog.layout(*per_pod, !interfaces.is_empty());
         self.move_addresses(Fact::Configured(Box::new(layout)));
-        if !self.follows_fleet() {
-            let ended = self.holds.leave_fleet(clock::now());
-            self.announce_control(ended);
-        }
         self.apply_holds();
         self.renew_lease();
+    }
+
+    pub(super) fn holds_in_context(&mut self) -> (&mut HoldRecord, Context<'_>) {
+        let Self { holds, catalog, model, directory, condition, .. } = self;
+        let follows_fleet =
+            condition.attachment.per_pod && catalog.config.kubernetes.holds.is_some();
+        let (tables, now, wall) = (model.tables(), clock::now(), Timestamp::now());
+        (holds, Context { catalog, tables, directory, follows_fleet, now, wall })
+    }
+
+    /// Brings the model in step with the holds.
+    pub(super) fn apply_holds(&mut self) {
+        let (holds, context) = self.holds_in_context();
+        let effects = holds.reconcile(&context);
+        self.carry_out(effects);
+    }
+
+    pub(super) fn expire_holds(&mut self, now: Time) {
+        if self.holds.is_due(now, Timestamp::now()) {
+            self.apply_holds();
+        }
+    }
+
+    pub(super) fn carry_out(&mut self, Effects { facts, sentences }: Effects) {
+        for fact in facts {
+            // The hooks learn of a pause with their lease.
+            let is_switch = matches!(fact, Fact::Paused(_));
+            self.step(fact);
+            if is_switch {
+                self.renew_lease();
+            }
+        }
+        self.announce_control(sentences);
     }
 
     pub(super) fn on_resolved(&mut self, host: String) {

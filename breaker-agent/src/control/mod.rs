@@ -6,7 +6,6 @@
 mod announce;
 mod apply;
 mod cgroups;
-mod commands;
 mod holds;
 mod incidents;
 mod journal;
@@ -20,8 +19,9 @@ use std::{future::pending, io, path::PathBuf, sync::Arc, time::Duration};
 
 use breaker_core::{Event as Fact, Model, Scope, SuccessCounts, Time, watch};
 use cgroups::CgroupNames;
-use holds::Keeper;
+use holds::HoldRecord;
 use incidents::Recorder;
+use jiff::Timestamp;
 use journal::{Entry, Journal};
 use kernel::Kernel;
 use pods::Pods;
@@ -47,12 +47,13 @@ const TICKS_PER_SAMPLE: u64 = 5;
 /// The kernel's reports that are taken at a time, so that a flood starves nothing else.
 const BATCH: usize = 64;
 
-/// The loop runs until the process ends. `holds` are in force before the hooks get their first lease.
+/// The loop runs until the process ends. `holds` are in force before the hooks get their first lease,
+/// and the loop keeps them up to date.
 pub fn start(
     catalog: Arc<Catalog>,
     attachment: Attachment,
     bpf: Option<(Maps, RingBuffers)>,
-    holds: Holds,
+    holds: tokio::sync::watch::Sender<Holds>,
     notices: mpsc::Sender<Notice>,
 ) -> io::Result<(Events, Published)> {
     let (events, inbox) = Events::channel();
@@ -67,6 +68,7 @@ pub fn start(
         let (maps, buffers) = bpf.unzip();
         let reports = buffers.map(Reports::new).transpose()?;
         let (started, root) = (clock::now(), attachment.cgroup.as_ref().map(PathBuf::from));
+        let (holds, restored) = HoldRecord::restore(holds, started, Timestamp::now());
         let mut control = Control {
             model: Model::new(fastrand::u64(..)),
             rechecks: Rechecks::new(catalog.dialer.clone(), sender.clone()),
@@ -80,7 +82,7 @@ pub fn start(
             catalog,
             directory: Arc::default(),
             kernel: maps.map(|maps| Kernel::new(maps, started)),
-            holds: Keeper::default(),
+            holds,
             journal,
             traffic,
             notices,
@@ -89,8 +91,7 @@ pub fn start(
             next_tick: started,
             ticks: 0,
         };
-        let restored = control.holds.replace(holds.holds, false, started);
-        control.announce_control(restored.iter().map(|it| format!("from before the start: {it}")));
+        control.announce_control(restored);
         control.configure();
         bpf::sys::release_free_memory();
         Ok(control.run(inbox, reports))
@@ -129,7 +130,14 @@ impl Control {
         for _ in 0..BATCH {
             // A name comes before the failures of the addresses that it gave.
             if let Some(answer) = reports.as_mut().and_then(Reports::pop_answer) {
-                answer.into_iter().for_each(|fact| self.step(fact));
+                if let Some(fact) = answer {
+                    let is_held =
+                        matches!(&fact, Fact::Named(name, _) if self.holds.may_cover(name));
+                    self.step(fact);
+                    if is_held {
+                        self.apply_holds();
+                    }
+                }
             } else if !self.take_report(reports) {
                 return false;
             }
@@ -157,13 +165,19 @@ impl Control {
     fn on_event(&mut self, event: Event) {
         match event {
             Event::Model(fact, _unapplied) => self.step(fact),
-            Event::Command(facts, message) => {
-                facts.into_iter().for_each(|fact| self.step(fact));
-                self.apply_holds();
-                self.announce_control([message]);
+            Event::Command(request, reply) => {
+                let (holds, context) = self.holds_in_context();
+                let result = holds.on_request(request, &context);
+                _ = reply.send(result.map(|(answer, effects)| {
+                    self.carry_out(effects);
+                    answer
+                }));
             }
-            Event::Holds { fleet: true, .. } if !self.follows_fleet() => {}
-            Event::Holds { holds, fleet } => self.on_holds(holds, fleet),
+            Event::FleetHolds(fleet) => {
+                let (holds, context) = self.holds_in_context();
+                let effects = holds.on_fleet(fleet, &context);
+                self.carry_out(effects);
+            }
             Event::Configured(catalog) => {
                 self.kernel.iter_mut().for_each(|kernel| kernel.collect(&self.catalog));
                 self.journal.on_configured(&self.catalog, &catalog);

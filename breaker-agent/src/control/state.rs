@@ -6,7 +6,7 @@ use breaker_core::{EndpointId, Model, Scope, SuccessCounts, Successes, Time};
 use tokio::sync::mpsc;
 
 use super::{
-    cgroups::CgroupNames, holds::Keeper, incidents::Recorder, journal::Journal, kernel::Kernel,
+    cgroups::CgroupNames, holds::HoldRecord, incidents::Recorder, journal::Journal, kernel::Kernel,
     pods::Pods, traffic::Traffic,
 };
 use crate::{
@@ -24,7 +24,7 @@ pub struct Control {
     pub kernel: Option<Kernel>,
     pub rechecks: Rechecks,
     pub backend_dials: BackendDials,
-    pub holds: Keeper,
+    pub holds: HoldRecord,
     pub journal: Journal,
     pub traffic: Traffic,
     pub recorder: Recorder,

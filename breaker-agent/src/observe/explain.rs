@@ -74,12 +74,8 @@ pub fn explain(
         .map(|it| it.target.clone())
         .chain(addresses.iter().map(SocketAddr::to_string))
         .collect();
-    let is_about = |it: &&api::HoldInForce| match &it.hold.target {
-        None => true,
-        Some(target) if it.hold.circuits.is_empty() => snapshot
-            .select(target)
-            .is_ok_and(|held| held.circuits().iter().any(|it| targets.contains(it))),
-        Some(_) => it.hold.circuits.iter().any(|it| targets.contains(it)),
+    let is_about = |api::HoldInForce { hold, .. }: &&api::HoldInForce| {
+        hold.target.is_none() || hold.circuits.iter().any(|circuit| targets.contains(circuit))
     };
     let journal = published.journal.borrow().clone();
     let mut events: Vec<_> = journal

@@ -26,5 +26,5 @@ pub use failures::failed_upstreams;
 pub use router::{Reload, Shared};
 pub use server::Listeners;
 pub use socket::SocketFile;
-pub use state_file::StateFile;
+pub use state_file::{SaveOnDrop, StateFile};
 pub use webhook::Webhook;

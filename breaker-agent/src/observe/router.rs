@@ -21,20 +21,20 @@ use tokio::{
 
 use super::{
     access::{self, Denial, Listener},
-    commands::Commands,
-    dashboard,
+    commands, dashboard,
     explain::explain,
     exposition::{self, Exposition},
     metrics::metrics,
     renderings::{Renderings, Text},
     safety,
-    state_file::StateFile,
+    state_file::Saver,
     status::status,
 };
 use crate::{
     api,
     config::Config,
     event::Events,
+    holds::{self, Terms},
     snapshot::{Published, Snapshot},
 };
 
@@ -61,13 +61,14 @@ pub struct Shared {
     pub config: watch::Receiver<Arc<Config>>,
     pub ready: watch::Receiver<bool>,
     pub reload: mpsc::Sender<Reload>,
+    /// `None` if there is no state file.
+    pub saver: Option<Saver>,
 }
 
 pub struct Router {
     agent: Shared,
     /// Whoever takes a snapshot to read it holds this, so that there is only one in memory.
     pages: Mutex<Pages>,
-    state: Mutex<StateFile>,
 }
 
 struct Pages {
@@ -77,10 +78,10 @@ struct Pages {
 }
 
 impl Router {
-    pub fn new(agent: Shared, state: StateFile) -> Self {
+    pub fn new(agent: Shared) -> Self {
         let metrics = Renderings::<Box<Snapshot>>::new(|it| it.rough_size());
         let pages = Mutex::new(Pages { metrics, status: Renderings::new(Vec::len) });
-        Self { agent, pages, state: state.into() }
+        Self { agent, pages }
     }
 
     pub async fn respond(&self, request: Request<Incoming>, listener: Listener) -> Reply {
@@ -129,6 +130,9 @@ impl Router {
         if let Some((content_type, text)) = dashboard::file(path) {
             return Ok(reply(content_type, text));
         }
+        if matches!(path, "/api/status" | "/api/report" | "/api/history") {
+            parse_query::<api::Nothing>(query)?;
+        }
         Ok(match path {
             "/metrics" => {
                 let snapshot = self.pages.lock().await.metrics.get(asked, events.snapshot()).await;
@@ -151,12 +155,9 @@ impl Router {
                 json(&safety::report(&*events.snapshot().await))
             }
             "/api/history" => json(&published.history.borrow().clone()),
-            "/api/events" => {
-                json(&self.events(serde_urlencoded::from_str(query).map_err(bad_request)?).await)
-            }
+            "/api/events" => json(&self.events(parse_query(query)?).await),
             "/api/explain" => {
-                let api::Target { target } =
-                    serde_urlencoded::from_str(query).map_err(bad_request)?;
+                let api::Target { target } = parse_query(query)?;
                 let _turn = self.pages.lock().await;
                 let snapshot = events.snapshot().await;
                 let selection =
@@ -180,30 +181,45 @@ impl Router {
         events.iter().filter(|event| event.id > after).cloned().collect()
     }
 
+    /// A command that is not understood in full changes nothing. To ignore a misspelt duration would
+    /// turn a short hold into one with no end.
     async fn control(&self, request: Request<Incoming>) -> Result<api::Done, Denial> {
-        let (events, (head, body)) = (&self.agent.events, request.into_parts());
+        let (head, body) = request.into_parts();
         let body =
             Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(bad_request)?.to_bytes();
-        let path = match head.uri.path() {
-            "/api/reload" => return self.reload().await,
-            "/api/authorize" => {
-                return Ok(api::Done { message: "the token is right".into(), notes: Vec::new() });
-            }
-            path => path,
-        };
-        let by =
-            head.headers.get(header::FROM).map(|it| String::from_utf8_lossy(it.as_bytes()).into());
-        let commands = Commands { events, state: &mut *self.state.lock().await, by };
-        match path {
-            "/api/force" => commands.force(parse(&body)?).await,
-            "/api/reset" => commands.reset(&parse::<api::Target>(&body)?.target).await,
-            // Programs that were written when it took no body may send any.
-            "/api/pause" if body.trim_ascii_start().starts_with(b"{") => {
-                commands.pause(parse(&body)?).await
-            }
-            "/api/pause" => commands.pause(api::Pause::default()).await,
-            _ => Ok(commands.resume().await),
+        if head.uri.query().is_some_and(|query| !query.is_empty()) {
+            return Err(bad_request("a command takes no query; put its fields in a JSON body"));
         }
+        let terms = |for_ms: Option<u64>, reason| {
+            let by = head.headers.get(header::FROM);
+            let by = by.map(|name| String::from_utf8_lossy(name.as_bytes()).into());
+            Terms { lasts: for_ms.map(Duration::from_millis), reason, by }
+        };
+        let request = match head.uri.path() {
+            "/api/force" => {
+                let api::Force { target, state, for_ms, reason } = parse_body(&body)?;
+                holds::Request::Force { target, state, terms: terms(for_ms, reason) }
+            }
+            "/api/reset" => holds::Request::Reset(parse_body::<api::Target>(&body)?.target),
+            "/api/pause" => {
+                let api::Pause { for_ms, reason } = parse_body(&body)?;
+                holds::Request::Pause(terms(for_ms, reason))
+            }
+            path => {
+                parse_body::<api::Nothing>(&body)?;
+                match path {
+                    "/api/resume" => holds::Request::Resume,
+                    "/api/reload" => return self.reload().await,
+                    _ => {
+                        return Ok(api::Done {
+                            message: "the token is right".into(),
+                            notes: Vec::new(),
+                        });
+                    }
+                }
+            }
+        };
+        commands::give(request, &self.agent.events, self.agent.saver.as_ref()).await
     }
 
     async fn reload(&self) -> Result<api::Done, Denial> {
@@ -217,8 +233,18 @@ impl Router {
     }
 }
 
-fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Denial> {
-    serde_json::from_slice(body).map_err(bad_request)
+/// No body counts as an empty object. Left to itself, serde would take an array for a struct too.
+fn parse_body<T: DeserializeOwned>(body: &[u8]) -> Result<T, Denial> {
+    let object = match body.trim_ascii() {
+        [] => b"{}",
+        object @ [b'{', ..] => object,
+        _ => return Err(bad_request("the body is not a JSON object")),
+    };
+    serde_json::from_slice(object).map_err(|error| bad_request(format!("in the body: {error}")))
+}
+
+fn parse_query<T: DeserializeOwned>(query: &str) -> Result<T, Denial> {
+    serde_urlencoded::from_str(query).map_err(|error| bad_request(format!("in the query: {error}")))
 }
 
 fn bad_request(error: impl ToString) -> Denial {

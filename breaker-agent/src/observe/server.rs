@@ -23,7 +23,6 @@ use super::{
     access::Listener,
     router::{Router, Shared},
     socket::SocketFile,
-    state_file::StateFile,
 };
 use crate::{
     config::{self, DEFAULT_SOCKET},
@@ -79,13 +78,13 @@ impl Listeners {
     }
 
     /// Serves until the process ends. The socket's file is removed when the result is dropped.
-    pub fn serve(self, shared: Shared, state: StateFile) -> io::Result<Option<SocketFile>> {
+    pub fn serve(self, shared: Shared) -> io::Result<Option<SocketFile>> {
         let (port, (socket, file)) = (self.port, self.socket.unzip());
         if port.is_none() && socket.is_none() {
             return Ok(None);
         }
         task::spawn_thread("observe", move || {
-            let router = Rc::new(Router::new(shared, state));
+            let router = Rc::new(Router::new(shared));
             if let Some(port) = port.map(TcpListener::from_std).transpose()? {
                 tracing::info!("the admin port is http://{}", port.local_addr()?);
                 let accept = async move || Ok(port.accept().await?.0);

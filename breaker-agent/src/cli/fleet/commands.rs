@@ -30,7 +30,8 @@ pub async fn give(fleet: &Agents, command: Control) -> Result<Done> {
         "these agents follow no holds; upgrade the chart with holds.enabled=true"
     );
     let begin = async |state, target, HoldTerms { lasts, reason }| {
-        Terms { lasts, reason, by: user(fleet).await }.begin(state, target).map_err(UsageError)
+        let terms = Terms { lasts, reason, by: user(fleet).await };
+        terms.begin(state, target, Timestamp::now()).map_err(UsageError)
     };
     let message = match command {
         Control::Pause { terms, .. } => {

@@ -50,6 +50,6 @@ async fn watch(cluster: &Cluster, name: &str) {
         cluster.events.send(Event::Trouble(Part::FleetHolds, holds.clone().err())).await;
         let holds =
             holds.unwrap_or_else(|_| Holds::paused_because("its holds cannot be read".into()));
-        cluster.events.send(Event::Holds { holds, fleet: true }).await;
+        cluster.events.send(Event::FleetHolds(holds)).await;
     }
 }
