@@ -156,32 +156,74 @@ fn a_client_that_stalls_its_upload_does_not_hold_the_trial() {
 }
 
 #[test]
-fn a_clients_credentials_can_be_withheld_from_the_fallback_and_check_warns_if_nothing_is_said() {
+fn a_fallback_on_another_server_gets_no_header_that_may_hold_a_secret() {
     let lab = Lab::new();
     let [a, c] = [A, C].map(Server::start);
     a.answer(500);
-    let config = |more| {
+    let config = |fallback: &str, more: &str| {
         Lab::proxied(
             &[&a.url],
             "failure_threshold = 9",
-            &format!("fallback = [{:?}]\n{more}", c.url),
+            &format!("fallback = [{fallback:?}]\n{more}"),
         )
     };
-    let agent = lab.agent(&config(""));
-    for (setting, passed, warned) in
-        [("", "secret", true), ("credentials_to_fallback = false", "", false)]
+    let secret = [
+        "authorization",
+        "cookie",
+        "x-api-key",
+        "private-token",
+        "referer",
+        "sec-websocket-protocol",
+    ];
+    let harmless = [
+        "accept",
+        "range",
+        "content-range",
+        "if-none-match",
+        "user-agent",
+        "grpc-timeout",
+        "sec-websocket-key",
+        "git-protocol",
+    ];
+    let headers: Vec<_> = secret.iter().chain(&harmless).map(|&name| (name, "x")).collect();
+    let agent = lab.agent(&config(&c.url, ""));
+    for (server, setting, passed) in
+        [(&c, "", ""), (&c, "credentials_to_fallback = true", "x"), (&a, "", "x")]
     {
-        agent.reload(&config(setting));
-        Http::connect(PROXY).request(
-            "GET",
-            "/",
-            &[("authorization", "secret"), ("cookie", "secret")],
-            "",
-        );
-        let credentials =
-            |seen: Seen| ["authorization", "cookie"].map(|it| seen.header(it).to_owned());
-        assert_eq!([credentials(a.last()), credentials(c.last())], [["secret"; 2], [passed; 2]]);
-        let errors = run(agent.command(&["check", "--config"]).arg(&agent.config)).2;
-        assert_eq!(errors.contains("credentials_to_fallback"), warned, "{errors}");
+        agent.reload(&config(&format!("{}/spare", server.url), setting));
+        Http::connect(PROXY).request("GET", "/", &headers, "");
+        let seen = server.last();
+        assert_eq!(seen.target, "/spare/");
+        assert_eq!(secret.map(|name| seen.header(name)), [passed; 6], "{setting}");
+        assert_eq!(harmless.map(|name| seen.header(name)), ["x"; 8]);
+        assert_eq!(a.take_seen()[0].header("x-api-key"), "x");
+    }
+}
+
+#[test]
+fn a_fallback_on_another_server_gets_no_trailers_and_can_still_switch_protocols() {
+    let lab = Lab::new();
+    let c = Server::start(C);
+    let config = |more: &str| {
+        Lab::proxied(&["http://192.0.2.10"], "", &format!("fallback = [{:?}]\n{more}", c.url))
+    };
+    let agent = lab.agent(&config(""));
+    let mut socket = Raw::send(
+        "GET /ws HTTP/1.1\r\nHost: x\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n",
+    );
+    assert_contains!(socket.read_head(), "101");
+    for protocol in ["http1", "http2"] {
+        for passes in [false, true] {
+            agent.reload(&config(&format!(
+                "protocol = '{protocol}'\ncredentials_to_fallback = {passes}"
+            )));
+            let reply = Raw::send(
+                "POST /trailers HTTP/1.1\r\nHost: x\r\nConnection: close\r\nTrailer: x-token\r\n\
+                 Transfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\nx-token: secret\r\n\r\n",
+            )
+            .read_to_end();
+            assert_contains!(reply, "200 OK");
+            assert_eq!(reply.contains("x-token"), passes, "{protocol}: {reply}");
+        }
     }
 }

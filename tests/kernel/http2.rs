@@ -1,6 +1,6 @@
 //! HTTP/2 and gRPC to endpoints, where requests share a connection and must not share their fate.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, thread::sleep};
 
 use breaker_tests::*;
 use hyper::Version;
@@ -13,7 +13,7 @@ const GRPC: (&str, &str) = ("content-type", "application/grpc");
 fn rig(policy: &str, tuning: Tuning) -> (Agent, Server, Lab) {
     let lab = Lab::new();
     let server = Server::start_tuned(A, None, tuning);
-    let config = Lab::proxied(&[&server.url], policy, "http2 = true");
+    let config = Lab::proxied(&[&server.url], policy, "protocol = 'http2'");
     let agent = lab.agent_with(&config, Launch::Usual, |it| _ = it.args(["--workers", "1"]));
     assert_eq!(proxy_get("/").status, 200);
     (agent, server, lab)
@@ -105,7 +105,6 @@ fn over_tls_http2_is_spoken_for_grpc_on_request_or_to_a_server_that_has_nothing_
     for (protocols, setting, plain, grpc) in [
         (both, "", Version::HTTP_11, Version::HTTP_2),
         (both, "protocol = 'http2'", Version::HTTP_2, Version::HTTP_2),
-        (both, "http2 = true", Version::HTTP_2, Version::HTTP_2),
         (both, "protocol = 'HTTP1'", Version::HTTP_11, Version::HTTP_11),
         (&["h2"], "", Version::HTTP_2, Version::HTTP_2),
         (&[], "protocol = 'http2'", Version::HTTP_11, Version::HTTP_11),
@@ -174,4 +173,54 @@ fn our_own_answers_to_grpc_have_its_status() {
         ("14", GRPC.1, 0)
     );
     assert_contains!(reply.header("grpc-message"), "forced open by an operator");
+}
+
+/// Drops the packets of the one connection to the server, as a NAT that has forgotten it would.
+fn drop_the_flow() {
+    let sockets = sh(&format!("ss -Htn state established dst {A}"));
+    let port = sockets.split_whitespace().nth(2).unwrap().rsplit(':').next().unwrap();
+    sh(&format!(
+        "nft 'table inet forgotten {{ chain faults {{ type filter hook input priority 0; \
+         tcp sport {port} drop; tcp dport {port} drop; }}; }}'"
+    ));
+}
+
+#[test]
+fn requests_on_a_connection_that_died_alone_move_to_a_new_one() {
+    let (agent, server, _lab) = rig("timeout = 600\nconnect_timeout = 1", Tuning::default());
+    drop_the_flow();
+    assert_eq!(together(10, |_| proxy_get("/").status), [200; 10]);
+    assert_eq!((server.requests(), failures(&agent)), (11, 0.0));
+}
+
+#[test]
+fn a_connection_that_died_alone_costs_only_the_first_call_that_cannot_be_repeated() {
+    let (_agent, _server, _lab) = rig("timeout = 600", Tuning::default());
+    drop_the_flow();
+    let call = |patience| {
+        Http::connect_http2(PROXY).patient_for(patience).try_request("POST", "/", &[GRPC], "x")
+    };
+    assert!(call(ms(1500)).is_err());
+    assert_eq!([(); 5].map(|()| call(PATIENCE).unwrap().status), [200; 5]);
+}
+
+#[test]
+fn a_long_poll_is_sent_once_and_its_connection_stays_in_use() {
+    let (_agent, server, _lab) = rig("connect_timeout = 2", Tuning::default());
+    let mut poll = Raw::send("GET /delay/5000 HTTP/1.1\r\nHost: x\r\n\r\n");
+    sleep(ms(3000));
+    assert_eq!(proxy_get("/").status, 200);
+    assert_contains!(poll.read_head(), "200 OK");
+    assert_eq!((server.requests(), server.connections()), (3, 1));
+}
+
+#[test]
+fn a_request_outlives_a_short_outage_of_the_whole_endpoint() {
+    let (agent, _server, lab) = rig("connect_timeout = 0.5", Tuning::default());
+    lab.black_hole(A);
+    let mut waiting = Raw::send("GET / HTTP/1.1\r\nHost: x\r\n\r\n");
+    sleep(ms(2500));
+    lab.heal(A);
+    assert_contains!(waiting.read_head(), "200 OK");
+    assert_eq!(failures(&agent), 0.0);
 }

@@ -188,3 +188,87 @@ fn the_access_log_gives_the_reason_for_our_own_answers_and_no_query() {
     );
     assert!(!agent.log().contains("s3cret"));
 }
+
+fn with_fallback(policy: &str) -> (Agent, Server, Server, Lab) {
+    let lab = Lab::new();
+    let [a, c] = [A, C].map(Server::start);
+    let config = Lab::proxied(
+        &[&a.url],
+        &format!("failure_threshold = 100\n{policy}"),
+        &format!("fallback = [{:?}]", c.url),
+    );
+    (lab.agent(&config), a, c, lab)
+}
+
+#[test]
+fn a_max_open_percent_that_rounds_to_nothing_still_lets_one_endpoint_open() {
+    let lab = Lab::new();
+    let [a, b, c] = [A, B, C].map(Server::start);
+    let agent = lab.agent(&Lab::proxied(
+        &[&a.url, &b.url, &c.url],
+        "reset_timeout = 3600",
+        "max_open_percent = 33",
+    ));
+    assert_eq!(statuses(&["/status/500"; 20]), [500; 20]);
+    assert_eq!((0..3).filter(|&index| agent.state(index) == "open").count(), 1);
+}
+
+#[test]
+fn the_retry_of_a_client_that_gave_up_goes_elsewhere_and_no_other_request_does() {
+    let (agent, a, c, _lab) = with_fallback("timeout = 600\nconnect_timeout = 1");
+    agent.reload(&(std::fs::read_to_string(&agent.config).unwrap() + "access_log = true"));
+    a.hang();
+    for (method, path) in [("GET", "/read"), ("POST", "/write")] {
+        assert!(
+            Http::connect(PROXY).patient_for(ms(2000)).try_request(method, path, &[], "").is_err()
+        );
+        agent.await_log(path);
+    }
+    a.answer(200);
+    assert_eq!(Http::connect(PROXY).request("POST", "/write", &[], "").text(), A);
+    assert_eq!(["/other", "/read", "/read"].map(|path| proxy_get(path).text()), [A, C, A]);
+    assert_eq!(c.requests(), 1);
+}
+
+#[test]
+fn a_429_moves_on_and_is_delivered_if_no_other_endpoint_does_better() {
+    let (agent, a, c, _lab) = with_fallback("");
+    a.answer(429);
+    assert_eq!(served_by(2), [C, C]);
+    assert_eq!(Http::connect(PROXY).request("POST", "/", &[], "x").status, 429);
+    for status in [404, 500] {
+        c.answer(status);
+        assert_eq!(statuses(&["/"]), [429]);
+    }
+    assert_eq!(agent.state(0), "closed");
+}
+
+#[test]
+fn a_fallbacks_demand_for_withheld_credentials_does_not_hide_the_outage() {
+    let (_agent, a, c, _lab) = with_fallback("");
+    a.answer(503);
+    c.answer(401);
+    assert_eq!(statuses(&["/"]), [503]);
+}
+
+#[test]
+fn a_response_that_breaks_or_stalls_before_its_body_moves_on() {
+    let (agent, a, _c, _lab) = with_fallback("timeout = 2");
+    for path in ["/hollow/0", "/hollow/1"] {
+        a.answer_as(Some(path));
+        assert_eq!(served_by(1), [C]);
+    }
+    let count = |class| agent.metric("breaker_outcomes_total", &[class]);
+    assert_eq!([count("class=network_error"), count("class=timeout")], [1.0, 1.0]);
+}
+
+#[test]
+fn the_headers_of_a_quiet_stream_are_not_held_back_and_bodies_arrive_whole() {
+    let (_agent, _a, c, _lab) = with_fallback("timeout = 600");
+    assert_contains!(Raw::send("GET /hollow/2 HTTP/1.1\r\nHost: x\r\n\r\n").read_head(), "200 OK");
+    for length in [0, 1, 3_000_000] {
+        let reply = proxy_get(&format!("/bytes/{length}"));
+        assert!(reply.body == pattern(length).flatten().collect::<Vec<_>>());
+    }
+    assert_eq!(c.requests(), 0);
+}

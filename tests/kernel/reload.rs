@@ -154,3 +154,27 @@ fn a_hundred_reloads_under_load_lose_no_request_and_no_connection() {
     });
     assert!(served[0] == 100 && served[1..].iter().all(|&count| count > 0), "{served:?}");
 }
+
+#[test]
+fn a_reload_keeps_idle_connections_or_closes_them() {
+    let lab = Lab::new();
+    let (a, _b) = (Server::start(A), Server::start(B));
+    let config = |at, more| upstreams(&[("a", at, &format!("listen = '{PROXY}'\n{more}"))]);
+    let agent = lab
+        .agent_with(&config(A, ""), Launch::Usual, |command| _ = command.args(["--workers", "1"]));
+    proxy_get("/");
+    agent.reload(&config(A, "probe = { interval = 3600 }"));
+    until("the probe is done", || a.requests() == 2 && a.open_connections() == 1);
+    proxy_get("/");
+    assert_eq!(a.connections(), 2, "one is the probe's");
+
+    for next in [config(A, "protocol = 'http2'"), config(B, "")] {
+        together(8, |_| proxy_get("/delay/200"));
+        let before = a.requests();
+        let mut running = Raw::send("GET /delay/1500 HTTP/1.1\r\nHost: x\r\n\r\n");
+        until("a request is running", || a.requests() > before);
+        agent.reload(&next);
+        assert_contains!(running.read_head(), "200 OK");
+        until("the old connections are closed", || a.open_connections() == 0);
+    }
+}

@@ -8,6 +8,8 @@
 //! | `/digest` | the SHA-256 of the request's body |
 //! | `/events/N` | an event stream of N events, 300 ms apart |
 //! | `/broken/0` | a body that breaks off; with 1, one that stalls |
+//! | `/hollow/0` | a length and then no body, but a break; with 1, a stall; with 2, a stall and no length |
+//! | `/trailers` | the names of the request's trailers |
 //! | `/grpc/N` | that gRPC status, in trailers |
 //! | `/header/N` | a header of N bytes |
 //! | `/reset` | none: the stream is reset |
@@ -84,6 +86,8 @@ struct State {
     tuning: Tuning,
     /// Each request holds a clone until its response begins.
     running: Arc<()>,
+    /// Each connection holds a clone until it closes.
+    open: Arc<()>,
     name: String,
     /// The status and the delay.
     usual: Mutex<(u16, Duration)>,
@@ -115,6 +119,7 @@ impl Server {
         let state = Arc::new(State {
             tuning,
             running: Arc::default(),
+            open: Arc::default(),
             name: at.into(),
             usual: Mutex::new((200, Duration::ZERO)),
             alias,
@@ -189,6 +194,12 @@ impl Server {
         Arc::strong_count(&self.state.running) - 1
     }
 
+    /// The connections that are open now.
+    pub fn open_connections(&self) -> usize {
+        Arc::strong_count(&self.state.open) - 1
+    }
+
+    /// The connections that it has ever accepted.
     pub fn connections(&self) -> usize {
         self.state.connections.load(Relaxed)
     }
@@ -208,6 +219,7 @@ async fn serve(
     state: Arc<State>,
     server_name: Option<String>,
 ) {
+    let _open = state.open.clone();
     let (Tuning { max_streams, goaway_after, refuse_every }, count, enough) =
         (state.tuning, AtomicUsize::new(0), Notify::new());
     let service = service_fn(|request: Request<Incoming>| {
@@ -293,6 +305,20 @@ async fn respond(
             response
                 .header("content-length", 100)
                 .body(frames(stream::iter([data("part".into())]).chain(stream::once(end))))
+        }
+        "hollow" => {
+            let end = async move {
+                sleep(if number == 0 { ms(50) } else { Duration::from_secs(3600) }).await;
+                Err(io::Error::other("broken on purpose"))
+            };
+            let response =
+                if number < 2 { response.header("content-length", 100) } else { response };
+            response.body(frames(stream::once(end)))
+        }
+        "trailers" => {
+            let body = request.into_body().collect().await.map_err(|_| h2::Reason::CANCEL)?;
+            let names = body.trailers().into_iter().flat_map(HeaderMap::keys);
+            response.body(text(&names.map(|name| name.as_str()).collect::<String>()))
         }
         "grpc" => {
             let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), number.into())]);

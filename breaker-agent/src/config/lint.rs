@@ -135,20 +135,6 @@ fn steering(upstream: &Upstream) -> Option<String> {
     Some(format!("steer may send clients of {} to {}: {why}", first.label, other.label))
 }
 
-/// A fallback on another host may be another company's. One with credentials of its own still gets
-/// the client's cookies.
-pub fn credentials(upstream: &Upstream) -> Option<String> {
-    let (fallback, pool): (Vec<_>, Vec<_>) = upstream.endpoints.iter().partition(|it| it.fallback);
-    let other =
-        fallback.iter().find(|it| pool.iter().all(|own| own.location.host != it.location.host));
-    other.filter(|_| upstream.listen.is_some()).map(|other| {
-        format!(
-            "clients' Authorization and cookies also go to the fallback {}; set credentials_to_fallback to false, or to true if that is meant",
-            other.location.label
-        )
-    })
-}
-
 /// Whoever sets `BREAKER_ENABLED=false` may think that nothing is stopped any more.
 pub fn switch(config: &Config, environment: &Environment) -> Option<Problem> {
     let (variable, enabled) =

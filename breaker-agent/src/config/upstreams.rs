@@ -14,7 +14,7 @@ use hyper::{
 use toml::Spanned;
 
 use super::{
-    Endpoint, Location, Mode, Probe, Protocol, Scheme, Source, Upstream,
+    Endpoint, Location, Probe, Protocol, Scheme, Source, Upstream,
     document::Problem,
     forward_proxy::ForwardProxy,
     lint, nearest,
@@ -76,12 +76,6 @@ pub fn resolve(
         let alike = upstream.endpoints.iter_mut().filter(|it| it.policy == usual);
         alike.for_each(|it| it.policy = usual.clone());
         add_forward_proxy(&mut upstream, warnings);
-        let is_unset =
-            draft.table.is_some_and(|(_, table)| table.credentials_to_fallback.is_none());
-        if source.mode == Mode::Check && is_unset {
-            warnings
-                .extend(lint::credentials(&upstream).map(|message| Problem::at(place, message)));
-        }
         endpoints += upstream.endpoints.len();
         if endpoints > MAX_ENDPOINTS {
             return Err(Problem::at(
@@ -231,7 +225,7 @@ fn build(
         retry_budget_percent: get(&table.retry_budget_percent).map(|percent| percent.0),
         max_open_percent: get(&table.max_open_percent).map(|percent| percent.0),
         slow_start: get(&table.slow_start).map(|ramp| ramp.0),
-        credentials_to_fallback: get(&table.credentials_to_fallback).unwrap_or(true),
+        credentials_to_fallback: get(&table.credentials_to_fallback).unwrap_or(false),
         access_log: get(&table.access_log).unwrap_or(false),
         steer: get(&table.steer).unwrap_or(false),
         trust: trust::resolve(source, table)?,

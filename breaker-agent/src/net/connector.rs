@@ -85,7 +85,9 @@ impl Connector {
 
     /// Whether a connector made for `upstream` would do the same as those made for `before`.
     pub fn is_alike(upstream: &config::Upstream, before: &config::Upstream) -> bool {
-        let key = |it: &config::Upstream| (it.protocol, it.listen.is_some(), it.probe.is_some());
+        let key = |config: &config::Upstream| {
+            (config.protocol, config.listen.is_some() || config.probe.is_some())
+        };
         key(upstream) == key(before) && upstream.trust == before.trust
     }
 

@@ -24,8 +24,8 @@ use tokio::{
 use super::{
     failure::Failure,
     metered::{Meter, Metered, Peer},
+    ping::Pinger,
 };
-use crate::task::LocalExecutor;
 
 /// The limit on response headers. In HTTP/1 it is also the most that is read at a time.
 const MAX_HEADER_BYTES: u32 = 256 * 1024;
@@ -44,7 +44,8 @@ pub enum Sender<B> {
 pub struct Multiplexed {
     /// How many streams the server allows now.
     limit: Box<dyn Fn() -> usize>,
-    meter: Arc<Meter>,
+    pub meter: Arc<Meter>,
+    pub pinger: Pinger,
     /// It takes no new requests.
     pub retired: Cell<bool>,
     /// Its death has been counted.
@@ -76,7 +77,9 @@ where
             spawn_local(connection.with_upgrades());
             return Ok(Self::Http1(sender, meter));
         }
-        let (sender, connection) = http2::Builder::new(LocalExecutor)
+        let pinger = Pinger::default();
+        let (sender, connection) = pinger
+            .builder()
             // Until the server has said more, so that nothing queues behind its limit.
             .initial_max_send_streams(1)
             .initial_stream_window_size(STREAM_WINDOW)
@@ -94,7 +97,7 @@ where
         });
         spawn_local(poll_fn(move |cx| Pin::new(&mut *connection.borrow_mut()).poll(cx)));
         let (retired, blamed) = Default::default();
-        Ok(Self::Http2(sender, Rc::new(Multiplexed { limit, meter, retired, blamed })))
+        Ok(Self::Http2(sender, Rc::new(Multiplexed { limit, meter, pinger, retired, blamed })))
     }
 
     /// Whether it will never take another request.

@@ -1,4 +1,6 @@
-//! What a request knows of the connection that it came on, and of the thread that serves it.
+//! This module holds what a request knows of the connection that it came on: its port, its peer,
+//! its limits and its worker. The listener makes one `Client` for each connection, and all requests
+//! on it share that.
 
 use std::{
     cell::Cell,
@@ -11,8 +13,8 @@ use std::{
 use arc_swap::ArcSwap;
 use hyper::header::HeaderValue;
 
-use super::{pool::Pools, watchdog::Activity};
-use crate::{config::Limits, event::Events, routes::Upstream};
+use super::{activity::Activity, upstream::Worker};
+use crate::{config::Limits, routes::Upstream};
 
 /// One proxy port. A reload may hand it to another upstream.
 pub struct Port {
@@ -41,12 +43,6 @@ pub struct Accepted {
     pub counted: ConnectionCount,
 }
 
-/// What the requests on one thread share.
-pub struct Worker {
-    pub events: Events,
-    pub pools: Pools,
-}
-
 pub struct Client {
     pub worker: Rc<Worker>,
     pub port: Arc<Port>,
@@ -62,6 +58,7 @@ pub struct Client {
 }
 
 impl Client {
+    /// Takes over a connection that has reached its worker.
     pub fn new(worker: Rc<Worker>, Accepted { peer, port, limits, counted }: Accepted) -> Self {
         let (ip, peer) = (peer, peer.to_string().parse().expect("an IP address is a valid header"));
         let (activity, closing, waker) = Default::default();

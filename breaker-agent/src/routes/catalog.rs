@@ -7,8 +7,8 @@ use arc_swap::ArcSwap;
 use breaker_core::{EndpointId, EndpointSpec, Layout, Range, Rotation, UpstreamId, UpstreamSpec};
 
 use super::{
-    affinity::Affinity,
     counters::Stops,
+    credentials,
     endpoint::Endpoint,
     upstream::{Route, Upstream},
 };
@@ -114,7 +114,8 @@ impl Catalog {
             Arc::new(Upstream {
                 id: UpstreamId(self.next_id()),
                 route: ArcSwap::new(Route::new(config, Rotation::default())),
-                affinity: Affinity::default(),
+                affinity: Default::default(),
+                abandoned: Default::default(),
                 port: None.into(),
                 counters: Arc::default(),
             })
@@ -140,7 +141,9 @@ impl Catalog {
                 upstream_id: upstream.id,
                 target: format!("{}:{}", config.name, location.label),
                 fallback: *fallback,
-                gets_credentials: !fallback || config.credentials_to_fallback,
+                gets_credentials: !fallback
+                    || config.credentials_to_fallback
+                    || credentials::is_in_default_pool(location, config),
                 policy: policy.clone(),
                 connector: connector.unwrap_or_else(|| Arc::new(connect_to(listed, name))),
                 upstream: upstream.counters.clone(),
@@ -168,7 +171,9 @@ impl Catalog {
                 addresses: endpoint.connector.addresses(),
             });
             let pool = config.endpoints.iter().filter(|it| !it.fallback).count() as f64;
-            let max_open = config.max_open_percent.map(|percent| (pool * percent / 100.0) as usize);
+            let max_open = config
+                .max_open_percent
+                .map(|percent| ((pool * percent / 100.0) as usize).max(usize::from(percent > 0.0)));
             let min_pool_size = config.min_pool_size;
             UpstreamSpec {
                 id: upstream.id,

@@ -13,9 +13,13 @@ use std::{
 
 use arc_swap::ArcSwapOption;
 use breaker_core::{EndpointId, EndpointPlan, Outcome, Policy, Stamp, Time, TrialSlot, UpstreamId};
+use hyper::HeaderMap;
 use tokio::net::TcpStream;
 
-use super::counters::{Outcomes, UpstreamCounters};
+use super::{
+    counters::{Outcomes, UpstreamCounters},
+    credentials,
+};
 use crate::net::{Connector, Failure};
 
 /// A reload makes a new one, with the same id and state.
@@ -25,7 +29,7 @@ pub struct Endpoint {
     /// `name:url`
     pub target: String,
     pub fallback: bool,
-    /// Whether a client's own `Authorization` and cookies may go to it.
+    /// Whether headers that may hold a client's credentials go to it.
     pub gets_credentials: bool,
     pub policy: Arc<Policy>,
     pub connector: Arc<Connector>,
@@ -55,6 +59,13 @@ pub struct EndpointState {
 }
 
 impl Endpoint {
+    /// Removes the headers of a request that this endpoint must not see.
+    pub fn withhold_credentials(&self, headers: &mut HeaderMap) {
+        if !self.gets_credentials {
+            credentials::remove(headers);
+        }
+    }
+
     /// The address that a request should try. `None` if there is only one.
     pub fn pick_address(&self, wanted: Option<SocketAddr>, retried: bool) -> Option<SocketAddr> {
         let balancer = self.connector.balancer.as_ref()?;

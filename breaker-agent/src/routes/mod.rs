@@ -4,11 +4,12 @@
 //! choose its endpoint is one immutable [`Route`], which is swapped whole, so no request can see
 //! one config's rotation beside another's endpoints.
 
-mod affinity;
 mod catalog;
 mod counters;
+mod credentials;
 mod directory;
 mod endpoint;
+mod recent_paths;
 mod target;
 mod upstream;
 

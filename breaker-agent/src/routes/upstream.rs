@@ -9,10 +9,10 @@ use std::{
 };
 
 use arc_swap::{ArcSwap, ArcSwapOption};
-use breaker_core::{Rotation, UpstreamId};
+use breaker_core::{EndpointId, Rotation, UpstreamId};
 use bytes::Bytes;
 
-use super::{affinity::Affinity, counters::UpstreamCounters, endpoint::Endpoint};
+use super::{counters::UpstreamCounters, endpoint::Endpoint, recent_paths::RecentPaths};
 use crate::config;
 
 /// It lasts for as long as its name stays in the config.
@@ -20,7 +20,12 @@ pub struct Upstream {
     pub id: UpstreamId,
     pub route: ArcSwap<Route>,
     pub counters: Arc<UpstreamCounters>,
-    pub affinity: Affinity,
+    /// The endpoint and address that gave each `Location`, so that the follow-up goes to the same
+    /// one. A registry's upload session, for one, exists only on the server that began it. Writing
+    /// the endpoint into the URL would need no memory, but clients keep such URLs in lockfiles.
+    pub affinity: RecentPaths<(EndpointId, SocketAddr)>,
+    /// The endpoints that left a request unanswered until its client gave up.
+    pub abandoned: RecentPaths<Vec<EndpointId>>,
     /// Its proxy port, once that is open.
     pub port: ArcSwapOption<SocketAddr>,
 }

@@ -1,4 +1,5 @@
-//! Which endpoint a request tries first, and which after that.
+//! This module chooses which endpoint a request tries first, and which after that. It is handed the
+//! rotation that the model published, and returns a permit for one of its members.
 
 use std::{
     rc::Rc,
@@ -8,9 +9,9 @@ use std::{
 
 use breaker_core::{EndpointId, Member};
 
-use super::{client::Worker, permit::Permit};
 use crate::{
     clock,
+    proxy::upstream::{Permit, Worker},
     routes::{Endpoint, Route},
 };
 
@@ -27,6 +28,7 @@ pub struct Choice<'a> {
 }
 
 impl<'a> Choice<'a> {
+    /// Starts a request's choice, at place `turn` in the round robin.
     pub fn new(worker: &'a Rc<Worker>, route: &'a Route, turn: usize) -> Self {
         Self { worker, route, turn, tried: Vec::new() }
     }
@@ -34,19 +36,24 @@ impl<'a> Choice<'a> {
     /// `wanted` goes before the rotation, as long as it is usable. `None` if other requests have
     /// taken every trial slot.
     pub fn first(&self, wanted: Option<EndpointId>) -> Option<Permit> {
-        let by_id = wanted.and_then(|id| self.issue(|it| it.endpoint.id == id));
+        let by_id = wanted.and_then(|id| self.issue(|member| member.endpoint.id == id));
         let ramped = || {
             let ramp = self.route.config.slow_start?;
-            self.issue(|it| answers(it) && takes_its_turn(it, ramp))
+            self.issue(|member| answers(member) && takes_its_turn(member, ramp))
         };
         by_id.or_else(ramped).or_else(|| self.issue(answers)).or_else(|| self.issue(|_| true))
+    }
+
+    /// Chooses for a client's retry, which the `unanswered` endpoints have had their chance at.
+    pub fn other_than(&self, unanswered: &[EndpointId]) -> Option<Permit> {
+        self.issue(|member| answers(member) && !unanswered.contains(&member.endpoint.id))
     }
 
     /// A request that has failed once is not spent on a trial while a closed endpoint is left.
     pub fn after(&mut self, failed: EndpointId) -> Option<Permit> {
         self.tried.push(failed);
-        let closed = || self.issue(|it| it.closed_since.is_some());
-        self.issue(|it| answers(it) && it.closed_since.is_some())
+        let closed = || self.issue(|member| member.closed_since.is_some());
+        self.issue(|member| answers(member) && member.closed_since.is_some())
             .or_else(closed)
             .or_else(|| self.issue(|_| true))
     }
@@ -55,7 +62,7 @@ impl<'a> Choice<'a> {
         let rotation = &self.route.rotation;
         let mut left = rotation
             .order(self.turn)
-            .filter(|it| suits(it) && !self.tried.contains(&it.endpoint.id));
+            .filter(|member| suits(member) && !self.tried.contains(&member.endpoint.id));
         left.find_map(|member| Permit::issue(self.worker, member, rotation.blocked.is_some()))
     }
 }

@@ -1,4 +1,6 @@
-//! A request's permit to use an endpoint, and the way its outcome gets back to the circuit.
+//! A permit lets one request use one endpoint, and carries its outcome back to the circuit. If the
+//! request is a half-open circuit's trial, the permit frees the trial's slot however the request
+//! ends.
 
 use std::{
     cell::Cell,
@@ -12,8 +14,8 @@ use breaker_core::{Event, Member, Observation, Outcome, Pass, Stamp};
 use futures_util::future::LocalBoxFuture;
 use tokio::task::spawn_local;
 
-use super::{blame::Blame, client::Worker, upload::Stage};
-use crate::{clock, event::Events, routes::Endpoint};
+use super::{blame::Blame, pool::Pools};
+use crate::{clock, event::Events, proxy::body::Stage, routes::Endpoint};
 
 /// Requests that are still awaited after their clients hung up, for each endpoint.
 const MAX_ORPHANS: usize = 64;
@@ -24,6 +26,12 @@ const HELD_UP_TRIAL: Duration = Duration::from_secs(1);
 
 /// What an exchange came to, and the address that it was with.
 type Verdict = (Observation, Option<SocketAddr>);
+
+/// What the requests on one thread share.
+pub struct Worker {
+    pub events: Events,
+    pub pools: Pools,
+}
 
 #[derive(Clone)]
 pub struct Permit {
@@ -96,6 +104,7 @@ impl Permit {
         Some(Self { worker: worker.clone(), endpoint: endpoint.clone(), kind })
     }
 
+    /// Says whether the request is a half-open circuit's trial.
     pub fn is_trial(&self) -> bool {
         matches!(self.kind, Kind::Trial(_))
     }
@@ -184,7 +193,7 @@ impl Permit {
         work: LocalBoxFuture<'static, T>,
         judge: fn(T) -> Verdict,
     ) -> T {
-        let mut guard = Adoption { permit: self, work: Some(work), judge };
+        let mut guard = DetachOnDrop { permit: self, work: Some(work), judge };
         let result = guard.work.as_mut().expect("it was just set").await;
         guard.work = None;
         result
@@ -201,13 +210,13 @@ impl<F: Fn() -> Verdict> Drop for OnCancel<'_, F> {
     }
 }
 
-struct Adoption<'a, T: 'static> {
+struct DetachOnDrop<'a, T: 'static> {
     permit: &'a Permit,
     work: Option<LocalBoxFuture<'static, T>>,
     judge: fn(T) -> Verdict,
 }
 
-impl<T> Drop for Adoption<'_, T> {
+impl<T> Drop for DetachOnDrop<'_, T> {
     fn drop(&mut self) {
         let Some(work) = self.work.take() else { return };
         let (permit, judge) = (self.permit.clone(), self.judge);

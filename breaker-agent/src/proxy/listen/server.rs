@@ -1,4 +1,6 @@
-//! Serves one client's connection, in HTTP/1 or HTTP/2, until it ends or has to be ended.
+//! This module serves one client's connection, in HTTP/1 or HTTP/2, and hands each request to the
+//! router. It returns when the client leaves, the watchdog expires, or the port has closed and the
+//! last request is done.
 
 use std::{
     convert::Infallible, future::poll_fn, os::fd::AsRawFd, pin::pin, rc::Rc,
@@ -14,13 +16,15 @@ use hyper::{
 use hyper_util::{rt::TokioIo, server::conn::auto};
 
 use super::{
-    client::{Client, Serving},
-    download::Download,
-    forward::forward,
+    response_body::ResponseBody,
     watchdog::{Expiry, Watchdog},
 };
 use crate::{
     net::{Metered, Peer},
+    proxy::{
+        client::{Client, Serving},
+        route::forward,
+    },
     task::LocalExecutor,
 };
 
@@ -29,6 +33,7 @@ const MAX_STREAMS: u32 = 256;
 /// What is queued for one HTTP/2 stream while its client takes nothing.
 const STREAM_SEND_BUFFER: usize = 32 * 1024;
 
+/// Serves the connection until it has ended.
 pub async fn serve(client: Rc<Client>, stream: std::net::TcpStream) {
     let Ok(stream) = tokio::net::TcpStream::from_std(stream) else { return };
     let mut builder = auto::Builder::new(LocalExecutor);
@@ -53,7 +58,7 @@ pub async fn serve(client: Rc<Client>, stream: std::net::TcpStream) {
                     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
                 }
             }
-            Ok::<_, Infallible>(response.map(|payload| Download::new(payload, serving)))
+            Ok::<_, Infallible>(response.map(|payload| ResponseBody::new(payload, serving)))
         }
     });
     let io =

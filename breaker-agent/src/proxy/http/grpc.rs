@@ -1,4 +1,6 @@
-//! What the proxy knows of gRPC, from its protocol document (`PROTOCOL-HTTP2.md`).
+//! This module holds what the proxy knows of gRPC, from its protocol document
+//! (`PROTOCOL-HTTP2.md`). It reads a call's deadline and status, and writes a status into the
+//! proxy's own responses.
 
 use std::time::Duration;
 

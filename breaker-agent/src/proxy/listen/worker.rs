@@ -1,45 +1,53 @@
-//! One proxy thread. It is handed accepted connections, and serves each in a task.
+//! A worker is one thread of the proxy. It is sent accepted connections and other commands over a
+//! channel, and serves each connection in a task of its own.
 
 use std::{cell::RefCell, io, net::TcpStream, rc::Rc, sync::Arc, time::Duration};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::{sync::mpsc, task::spawn_local};
 
-use super::{
-    client::{Accepted, Client, Port, Worker},
-    connection,
-    pool::Pools,
+use super::server;
+use crate::{
+    event::Events,
+    proxy::{
+        client::{Accepted, Client, Port},
+        upstream::{Pools, Worker},
+    },
+    task,
 };
-use crate::{event::Events, task};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
-pub enum Order {
+pub enum Command {
     /// Start a task that brings connections of its own.
     Start(Box<dyn FnOnce(Clients) + Send>),
     Serve(TcpStream, Accepted),
     /// End this port's connections once their requests are done.
     Close(Arc<Port>),
+    /// Pool connections for the connectors with these ids, and for no others.
+    KeepPools(Arc<FxHashSet<u64>>),
 }
 
 /// The thread ends when this is dropped.
-pub struct WorkerHandle(mpsc::UnboundedSender<Order>);
+pub struct WorkerHandle(mpsc::UnboundedSender<Command>);
 
 impl WorkerHandle {
+    /// Starts the thread.
     pub fn spawn(events: Events) -> io::Result<Self> {
         // `limits.max_connections` bounds what is in it.
-        let (sender, orders) = mpsc::unbounded_channel();
-        task::spawn_thread("proxy", move || Ok(work(events, orders)))?;
+        let (sender, commands) = mpsc::unbounded_channel();
+        task::spawn_thread("proxy", move || Ok(work(events, commands)))?;
         Ok(Self(sender))
     }
 
-    pub fn send(&self, order: Order) {
+    /// Queues a command for the thread.
+    pub fn send(&self, command: Command) {
         // The thread outlives this handle.
-        _ = self.0.send(order);
+        _ = self.0.send(command);
     }
 }
 
-async fn work(events: Events, mut orders: mpsc::UnboundedReceiver<Order>) {
+async fn work(events: Events, mut commands: mpsc::UnboundedReceiver<Command>) {
     let worker = Rc::new(Worker { events, pools: Pools::default() });
     let sweeping = worker.clone();
     spawn_local(async move {
@@ -49,11 +57,12 @@ async fn work(events: Events, mut orders: mpsc::UnboundedReceiver<Order>) {
         }
     });
     let clients = Clients { worker, open: Rc::default() };
-    while let Some(order) = orders.recv().await {
-        match order {
-            Order::Start(start) => start(clients.clone()),
-            Order::Serve(stream, accepted) => clients.serve(stream, accepted),
-            Order::Close(port) => clients.close(&port),
+    while let Some(command) = commands.recv().await {
+        match command {
+            Command::Start(start) => start(clients.clone()),
+            Command::Serve(stream, accepted) => clients.serve(stream, accepted),
+            Command::Close(port) => clients.close(&port),
+            Command::KeepPools(connectors) => clients.worker.pools.keep_only(connectors),
         }
     }
 }
@@ -66,18 +75,21 @@ pub struct Clients {
 }
 
 impl Clients {
+    /// Starts the task that serves this connection.
     pub fn serve(&self, stream: TcpStream, accepted: Accepted) {
         let client = Rc::new(Client::new(self.worker.clone(), accepted));
         let (key, open) = (Rc::as_ptr(&client), self.open.clone());
         open.borrow_mut().insert(key, client.clone());
         spawn_local(async move {
-            connection::serve(client, stream).await;
+            server::serve(client, stream).await;
             open.borrow_mut().remove(&key);
         });
     }
 
     fn close(&self, port: &Arc<Port>) {
         let open = self.open.borrow();
-        open.values().filter(|it| Arc::ptr_eq(&it.port, port)).for_each(|it| it.close());
+        open.values()
+            .filter(|client| Arc::ptr_eq(&client.port, port))
+            .for_each(|client| client.close());
     }
 }

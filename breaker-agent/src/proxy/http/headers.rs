@@ -1,4 +1,5 @@
-//! What RFC 9110 asks an intermediary to do to headers, and what they say about an outcome.
+//! This module does to headers what RFC 9110 asks of an intermediary. It also reads what a
+//! response's status and headers say about the endpoint.
 
 use std::time::{Duration, SystemTime};
 
@@ -34,6 +35,7 @@ pub fn items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str
         .map(str::trim)
 }
 
+/// Says whether a list header has this item, in any letter case.
 pub fn has_item(headers: &HeaderMap, name: HeaderName, wanted: &str) -> bool {
     items(headers, name).any(|item| item.eq_ignore_ascii_case(wanted))
 }
@@ -69,6 +71,7 @@ pub fn append(headers: &mut HeaderMap, name: HeaderName, value: &HeaderValue, se
     }
 }
 
+/// Joins several values into one.
 pub fn join<'a>(values: impl Iterator<Item = &'a HeaderValue>, separator: &str) -> HeaderValue {
     let joined = values.map(HeaderValue::as_bytes).collect::<Vec<_>>().join(separator.as_bytes());
     HeaderValue::from_bytes(&joined).expect("header values and a separator make a header value")

@@ -1,4 +1,5 @@
-//! A client's request, made ready for any endpoint. It knows whether it may be sent again.
+//! This module checks a client's request, and makes it ready for any endpoint. It builds a fresh
+//! copy for each attempt, and knows whether the request may be sent again.
 
 use std::{rc::Rc, time::Duration};
 
@@ -10,16 +11,15 @@ use hyper::{
     upgrade::OnUpgrade,
 };
 
-use super::{
-    blame::Blame,
-    client::Client,
-    grpc::Call,
-    headers, paths,
-    upload::{RequestBody, Upload},
-};
 use crate::{
     config::Upstream,
     net::{Failure, Sender},
+    proxy::{
+        body::{RequestBody, Upload},
+        client::Client,
+        http::{grpc::Call, headers, paths},
+        upstream::Blame,
+    },
     routes::Endpoint,
 };
 
@@ -48,6 +48,7 @@ pub struct Outbound<'a> {
 }
 
 impl<'a> Outbound<'a> {
+    /// Checks the request, and gives it the headers that a proxy adds.
     pub fn new(
         mut request: Request<Incoming>,
         call: Option<Call>,
@@ -142,7 +143,17 @@ impl<'a> Outbound<'a> {
 
     /// Whether no endpoint has seen it, or sending it twice does no harm.
     pub fn can_be_sent(&self) -> bool {
-        !self.sent || (self.body.is_none() && self.method.is_idempotent())
+        !self.sent || self.is_repeatable()
+    }
+
+    /// Says whether sending it twice does no harm.
+    pub fn is_repeatable(&self) -> bool {
+        self.body.is_none() && self.method.is_idempotent()
+    }
+
+    /// Says whether it only reads (RFC 9110, section 9.2.1).
+    pub fn is_safe(&self) -> bool {
+        self.body.is_none() && self.method.is_safe()
     }
 
     /// The endpoint has certainly not acted on it.
@@ -161,20 +172,21 @@ impl<'a> Outbound<'a> {
         Blame { body: self.body, call: self.call, fair_deadline: None }
     }
 
+    /// Builds the request for one attempt, and from then on counts it as sent.
     pub fn request_for(
         &mut self,
         endpoint: &Endpoint,
         sender: &Sender<Upload>,
     ) -> Result<Request<Upload>, Failure> {
         let meter = if let Sender::Http1(_, meter) = sender { Some(meter) } else { None };
-        let upload = self.body.as_ref().map(|body| Upload::new(body, meter.cloned()));
+        let upload = self
+            .body
+            .as_ref()
+            .map(|body| Upload::new(body, meter.cloned(), endpoint.gets_credentials));
         let mut request = Request::new(upload.unwrap_or_default());
         *request.method_mut() = self.method.clone();
         *request.headers_mut() = self.headers.clone();
-        if !endpoint.gets_credentials {
-            request.headers_mut().remove(header::AUTHORIZATION);
-            request.headers_mut().remove(header::COOKIE);
-        }
+        endpoint.withhold_credentials(request.headers_mut());
         let (base, path) = (&endpoint.connector.location.base, self.path.as_str());
         let target = match paths::at_endpoint(self.upstream, base, path, &self.headers) {
             (base, rest) if path == "*" || (base.is_empty() && rest == path) => self.path.clone(),
@@ -230,6 +242,7 @@ fn strip_connection_headers(request: &mut Request<Incoming>) -> Result<bool, Fai
     Ok(protocol.map(|protocol| keep_upgrade(headers, protocol)).is_some())
 }
 
+/// Puts back the two hop-by-hop headers that a switch of protocols needs.
 pub fn keep_upgrade(headers: &mut HeaderMap, protocol: HeaderValue) {
     headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
     headers.insert(header::UPGRADE, protocol);

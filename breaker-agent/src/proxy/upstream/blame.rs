@@ -1,11 +1,15 @@
-//! Decides how much of what went wrong with an exchange is the endpoint's fault.
+//! This module decides how much of what went wrong with an exchange is the endpoint's fault. It is
+//! handed a failure or a response, and returns an observation that is void if the client caused it.
 
 use std::{rc::Rc, time::Duration};
 
 use breaker_core::Observation;
 
-use super::{grpc::Call, pool::Link, upload::RequestBody};
-use crate::net::{Failure, Sender};
+use super::connection::Connection;
+use crate::{
+    net::{Failure, Sender},
+    proxy::{body::RequestBody, http::grpc::Call},
+};
 
 /// What the client has brought to the exchange.
 #[derive(Clone)]
@@ -19,6 +23,7 @@ pub struct Blame {
 }
 
 impl Blame {
+    /// Says whether the client broke off its upload, or has kept the endpoint waiting for it.
     pub fn is_clients(&self) -> bool {
         self.body.as_ref().is_some_and(|body| body.blames_client())
     }
@@ -40,9 +45,9 @@ impl Blame {
     }
 
     /// An HTTP/2 connection that dies or falls silent counts once, whatever it carried.
-    pub fn of_failure(&self, failure: &Failure, link: &Link) -> Observation {
+    pub fn of_failure(&self, failure: &Failure, connection: &Connection) -> Observation {
         let observation = self.of_response(failure.observation());
-        if let (Sender::Http2(_, shared), true) = (&link.sender, failure.is_of_connection()) {
+        if let (Sender::Http2(_, shared), true) = (&connection.sender, failure.is_of_connection()) {
             shared.retired.set(true);
             if observation != Observation::Void && shared.blamed.replace(true) {
                 return Observation::Void;

@@ -1,4 +1,5 @@
-//! The proxy's own answers: plain text, with a `Proxy-Status` header (RFC 9209).
+//! This module builds the responses that the proxy gives by itself. Each is plain text, and has a
+//! `Proxy-Status` header (RFC 9209) that tells it from an endpoint's.
 
 use std::{net::IpAddr, sync::atomic::Ordering::Relaxed};
 
@@ -8,7 +9,7 @@ use hyper::{
     header::{CONTENT_TYPE, HeaderName, HeaderValue, RETRY_AFTER},
 };
 
-use super::download::Payload;
+use super::payload::Payload;
 use crate::{
     clock, english,
     net::Failure,
@@ -57,6 +58,7 @@ pub fn reject(
     response
 }
 
+/// Answers a request beyond the upstream's `max_in_flight`.
 pub fn shed(upstream: &Upstream, route: &Route) -> Response<Payload> {
     upstream.counters.shed.fetch_add(1, Relaxed);
     let text = format!("upstream {} is at its max_in_flight\n", route.config.name);
@@ -66,6 +68,7 @@ pub fn shed(upstream: &Upstream, route: &Route) -> Response<Payload> {
     response
 }
 
+/// Answers a request that failed, and names the endpoint if it got as far as one.
 pub fn failure(failure: &Failure, endpoint: Option<&Endpoint>) -> Response<Payload> {
     let (status, error) = failure.answer();
     let text = endpoint

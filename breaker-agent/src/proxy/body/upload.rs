@@ -1,4 +1,5 @@
-//! A request's body on its way to the endpoint, and whom it is waiting for.
+//! This is a request's body on its way to the endpoint. It records whom it is waiting for, so that
+//! a slow client is not held against the endpoint.
 //!
 //! It is streamed, so in general it can be sent only once. But an HTTP/2 server may turn a request
 //! away unseen after part of its body has left. For that, what was sent is kept until the answer.
@@ -74,6 +75,7 @@ impl RequestBody {
         })
     }
 
+    /// Returns the stage that it is in, and since when.
     pub fn progress(&self) -> (Stage, Instant) {
         self.progress.get()
     }
@@ -82,6 +84,7 @@ impl RequestBody {
         self.progress.set((stage, Instant::now()));
     }
 
+    /// Says whether the client broke it off, or has kept the endpoint waiting for it.
     pub fn blames_client(&self) -> bool {
         let (stage, since) = self.progress();
         stage == Stage::Broken
@@ -123,16 +126,24 @@ pub struct Upload {
     taken: (usize, u64),
     /// The meter of its HTTP/1 connection. In HTTP/2 there is none, and the body is kept instead.
     meter: Option<Arc<Meter>>,
+    /// Trailers can hold credentials just as headers can.
+    sends_trailers: bool,
     /// Reading the body is what tells the client to continue.
     go_ahead: Option<LocalBoxFuture<'static, ()>>,
 }
 
 impl Upload {
     /// Reads the body from its start. An earlier attempt gets no more of it.
-    pub fn new(body: &Rc<RequestBody>, meter: Option<Arc<Meter>>) -> Self {
+    pub fn new(body: &Rc<RequestBody>, meter: Option<Arc<Meter>>, sends_trailers: bool) -> Self {
         body.reader.set(body.reader.get() + 1);
         body.enter(Stage::AwaitingEndpoint);
-        Self { body: Some(body.clone()), reader: body.reader.get(), meter, ..Self::default() }
+        Self {
+            body: Some(body.clone()),
+            reader: body.reader.get(),
+            meter,
+            sends_trailers,
+            ..Self::default()
+        }
     }
 
     /// Holds the body back until the endpoint asks for it, so that a refusal saves the upload.
@@ -207,17 +218,21 @@ impl Body for Upload {
             body.client.set_lingering(false);
         }
         body.enter(stage);
+        let frame = frame
+            .filter(|frame| this.sends_trailers || !frame.as_ref().is_ok_and(Frame::is_trailers));
         Poll::Ready(frame.map(|frame| frame.map_err(|_| BROKEN_UPLOAD)))
     }
 
     fn is_end_stream(&self) -> bool {
         self.body
             .as_ref()
-            .is_none_or(|it| it.incoming.borrow().is_end_stream() && self.replayed().is_none())
+            .is_none_or(|body| body.incoming.borrow().is_end_stream() && self.replayed().is_none())
     }
 
     fn size_hint(&self) -> SizeHint {
         let length = self.body.as_ref().map_or(Some(0), |body| body.length);
-        length.map_or(SizeHint::new(), |it| SizeHint::with_exact(it.saturating_sub(self.taken.1)))
+        length.map_or(SizeHint::new(), |length| {
+            SizeHint::with_exact(length.saturating_sub(self.taken.1))
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! The path that a request has at an endpoint.
+//! This module works out the path that a request has at an endpoint.
 //!
 //! As a rule that is the client's path after the endpoint's own, byte for byte. The exceptions are
 //! for package managers, whose links already hold the path of whichever mirror gave them.
@@ -16,8 +16,9 @@ pub fn at_endpoint<'a>(
     path: &'a str,
     headers: &HeaderMap,
 ) -> (&'a str, Cow<'a, str>) {
-    let bases = upstream.endpoints.iter().map(|it| it.location.base.as_str());
-    let is_npm = || headers.get(USER_AGENT).is_some_and(|it| it.as_bytes().starts_with(b"npm/"));
+    let bases = upstream.endpoints.iter().map(|endpoint| endpoint.location.base.as_str());
+    let is_npm =
+        || headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"npm/"));
     if !upstream.mount.is_empty() {
         let (base, rest) = beside(bases, base, path);
         (base, if rest.starts_with('/') { rest.into() } else { format!("/{rest}").into() })
@@ -45,7 +46,8 @@ fn beside<'a>(
 ) -> (&'a str, &'a str) {
     let ways = bases.enumerate().map(|(index, other)| {
         let pairs = other.split('/').zip(path.split(['/', '?'])).skip(1);
-        let shared: usize = pairs.take_while(|(a, b)| a == b).map(|(it, _)| it.len() + 1).sum();
+        let shared: usize =
+            pairs.take_while(|(a, b)| a == b).map(|(segment, _)| segment.len() + 1).sum();
         let up = other[shared..].matches('/').count();
         ((index == 0 && up == 0, shared, std::cmp::Reverse(index)), up, &path[shared..])
     });

@@ -1,9 +1,11 @@
-//! One line in the log for each request, where the upstream has `access_log`.
+//! This module writes one line to the log for each request, where the upstream has `access_log`.
+//! The line says who answered, or why the proxy did so itself.
 
 use hyper::{Method, Request, Response};
 use tokio::time::Instant;
 
-use super::{client::Client, download::Payload};
+use super::payload::Payload;
+use crate::proxy::client::Client;
 
 /// The line is written when this is dropped, so a request whose client hangs up gets one too.
 pub struct Entry<'a> {
@@ -20,6 +22,7 @@ pub struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
+    /// Notes what was asked, and starts the clock.
     pub fn new<B>(upstream: &'a str, client: &'a Client, request: &Request<B>) -> Self {
         let (method, path) = (request.method().clone(), request.uri().path().into());
         let reason = Some("the client hung up".into());
@@ -35,11 +38,15 @@ impl<'a> Entry<'a> {
         }
     }
 
+    /// Writes the line, with the response.
     pub fn finish(mut self, response: &Response<Payload>) {
         self.status = Some(response.status().as_u16());
-        self.endpoint = response.body().endpoint().map(|it| it.connector.location.label.clone());
-        self.reason =
-            response.body().own_text().map(|it| String::from_utf8_lossy(it.trim_ascii()).into());
+        self.endpoint =
+            response.body().endpoint().map(|endpoint| endpoint.connector.location.label.clone());
+        self.reason = response
+            .body()
+            .own_text()
+            .map(|text| String::from_utf8_lossy(text.trim_ascii()).into());
     }
 }
 

@@ -1,4 +1,5 @@
-//! Accepts a port's connections, and deals them out to the workers in turn.
+//! The acceptor takes a port's new connections, and hands them to the workers in turn. It turns
+//! away those beyond `limits.max_connections`.
 //!
 //! It runs on the first worker. With one worker a connection then crosses no thread, and with any
 //! number no client waits for the main thread, which may be busy with a reload.
@@ -17,25 +18,29 @@ use nix::sys::socket::SockFlag;
 use socket2::Socket;
 use tokio::{sync::oneshot, task::spawn_local};
 
-use super::{
-    client::{Accepted, ConnectionCount, Port},
-    reply,
-    worker::{Clients, Order, WorkerHandle},
+use super::worker::{Clients, Command, WorkerHandle};
+use crate::{
+    bpf::sys::Readable,
+    config::Limits,
+    net::listen,
+    proxy::{
+        client::{Accepted, ConnectionCount, Port},
+        route::TOO_MANY_CONNECTIONS,
+    },
 };
-use crate::{bpf::sys::Readable, config::Limits, net::listen};
 
 #[derive(Default)]
-pub struct Dealer {
+pub struct Acceptor {
     /// There are none until a port needs them, and then there are limits too.
     pub workers: OnceLock<Vec<WorkerHandle>>,
     pub limits: ArcSwapOption<Limits>,
-    pub dealt: AtomicUsize,
+    pub accepted: AtomicUsize,
     pub connections: ConnectionCount,
 }
 
 /// A port that is to be served until `closed` says otherwise.
 pub struct Listening {
-    pub dealer: Arc<Dealer>,
+    pub acceptor: Arc<Acceptor>,
     pub listener: Arc<Socket>,
     pub port: Arc<Port>,
     /// It brings the port that takes this one's place, if it has only moved.
@@ -43,35 +48,36 @@ pub struct Listening {
 }
 
 impl Listening {
+    /// Begins to accept, on the first worker.
     pub fn start(self) {
-        let dealer = self.dealer.clone();
+        let acceptor = self.acceptor.clone();
         let start = |here| _ = spawn_local(self.run(here));
-        dealer.workers()[0].send(Order::Start(Box::new(start)));
+        acceptor.workers()[0].send(Command::Start(Box::new(start)));
     }
 
     async fn run(self, here: Clients) {
-        let Self { dealer, listener, port, closed } = self;
+        let Self { acceptor, listener, port, closed } = self;
         let accepting = async {
             // This fails only while descriptors or memory are short, like `accept` itself.
             let ready = listen::accept(async || Readable::of(&listener)).await;
             loop {
                 let next = async || ready.retry(|| accept(&listener)).await;
-                dealer.deal(listen::accept(next).await, &port, &here);
+                acceptor.dispatch(listen::accept(next).await, &port, &here);
             }
         };
-        let heir = tokio::select! {
+        let successor = tokio::select! {
             biased;
-            heir = closed => heir.ok(),
+            successor = closed => successor.ok(),
             () = accepting => None,
         };
         // Closing a listener resets its backlog, whose clients a port that has only moved can serve.
-        while let Some(heir) = &heir
+        while let Some(successor) = &successor
             && let Ok(connection) = accept(&listener)
         {
-            dealer.deal(connection, heir, &here);
+            acceptor.dispatch(connection, successor, &here);
         }
         drop(listener);
-        dealer.workers().iter().for_each(|it| it.send(Order::Close(port.clone())));
+        acceptor.workers().iter().for_each(|worker| worker.send(Command::Close(port.clone())));
     }
 }
 
@@ -82,23 +88,29 @@ fn accept(listener: &Socket) -> io::Result<(TcpStream, SocketAddr)> {
     Ok((stream.into(), peer.as_socket().expect("the listener is one of TCP")))
 }
 
-impl Dealer {
+impl Acceptor {
+    /// Returns the workers, or none if no port has needed them yet.
     pub fn workers(&self) -> &[WorkerHandle] {
         self.workers.get().map_or(&[], Vec::as_slice)
     }
 
-    fn deal(&self, (mut stream, peer): (TcpStream, SocketAddr), port: &Arc<Port>, here: &Clients) {
+    fn dispatch(
+        &self,
+        (mut stream, peer): (TcpStream, SocketAddr),
+        port: &Arc<Port>,
+        here: &Clients,
+    ) {
         let has_room = |limits: &Limits| self.connections.get() < limits.max_connections;
         let Some(limits) = self.limits.load().as_deref().copied().filter(has_room) else {
             // It fits an empty socket buffer, so this cannot block.
-            _ = stream.write(reply::TOO_MANY_CONNECTIONS);
+            _ = stream.write(TOO_MANY_CONNECTIONS);
             return;
         };
         let (peer, counted) = (peer.ip().to_canonical(), self.connections.clone());
         let accepted = Accepted { peer, port: port.clone(), limits, counted };
-        match self.dealt.fetch_add(1, Relaxed) % self.workers().len() {
+        match self.accepted.fetch_add(1, Relaxed) % self.workers().len() {
             0 => here.serve(stream, accepted),
-            turn => self.workers()[turn].send(Order::Serve(stream, accepted)),
+            turn => self.workers()[turn].send(Command::Serve(stream, accepted)),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Turns the links in a response's headers to the proxy, so that the client's next request comes
+//! This module rewrites the URLs in a response's `Location`, `Content-Location` and `Link` headers.
+//! One that points at the endpoint is turned to the proxy, so that the client's next request comes
 //! back through it.
 
 use hyper::{
@@ -9,6 +10,7 @@ use url::Url;
 
 use crate::config::{Location, Scheme};
 
+/// Says whether any header holds a URL that may need rewriting.
 pub fn are_in(headers: &HeaderMap) -> bool {
     headers.keys().any(|name| [LOCATION, CONTENT_LOCATION, LINK].contains(name))
 }
@@ -56,7 +58,7 @@ pub fn rewrite_location(location: &str, endpoint: &Location, proxy: &str) -> Opt
     if let Some(path) = after_proxy.filter(|path| path.starts_with('/') && !path.starts_with("//"))
     {
         return rewrite_location(path, endpoint, proxy)
-            .filter(|it| it.starts_with(&location[..location.len() - path.len()]));
+            .filter(|rewritten| rewritten.starts_with(&location[..location.len() - path.len()]));
     }
     let (scheme, default_port) =
         if endpoint.scheme == Scheme::Https { ("https:", 443) } else { ("http:", 80) };

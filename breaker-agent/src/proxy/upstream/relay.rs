@@ -1,4 +1,6 @@
-//! A response's body on its way to the client. A request is judged when this ends.
+//! A relay carries a response's body from the endpoint towards the client. When the body ends,
+//! breaks or stalls, it reports the request's outcome, and gives a sound connection back to the
+//! pool.
 
 use std::{
     net::SocketAddr,
@@ -8,110 +10,25 @@ use std::{
 };
 
 use breaker_core::Observation;
-use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
+use hyper::body::{Body, Bytes, Frame};
 use tokio::time::Instant;
 
-use super::{
-    blame::Blame,
-    client::Serving,
-    grpc,
-    permit::Permit,
-    pool::Link,
-    upload::{CLIENT_DELAY, Stage},
-};
+use super::{blame::Blame, connection::Connection, permit::Permit};
 use crate::{
     net::Failure,
+    proxy::{
+        body::{CLIENT_DELAY, Download, Stage},
+        http::grpc,
+    },
     routes::{Endpoint, InFlight},
 };
 
 type Polled = Poll<Option<Result<Frame<Bytes>, Failure>>>;
 
-/// The proxy's own text, or an endpoint's body.
-#[derive(Default)]
-pub struct Payload {
-    text: Option<Bytes>,
-    /// A response is moved several times on its way out, so this is boxed.
-    relay: Option<Box<Relay>>,
-}
-
-impl Payload {
-    pub fn own_text(&self) -> Option<&Bytes> {
-        self.text.as_ref()
-    }
-
-    pub fn endpoint(&self) -> Option<&Endpoint> {
-        self.relay.as_ref().map(|relay| &*relay.permit.endpoint)
-    }
-}
-
-impl From<Bytes> for Payload {
-    fn from(text: Bytes) -> Self {
-        Self { text: Some(text), relay: None }
-    }
-}
-
-impl From<Relay> for Payload {
-    fn from(relay: Relay) -> Self {
-        Self { text: None, relay: Some(Box::new(relay)) }
-    }
-}
-
-pub struct Download {
-    payload: Payload,
-    serving: Serving,
-    backed_up: bool,
-}
-
-impl Download {
-    pub fn new(payload: Payload, serving: Serving) -> Self {
-        Self { payload, serving, backed_up: false }
-    }
-}
-
-impl Body for Download {
-    type Data = Bytes;
-    type Error = Failure;
-
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
-        let this = self.get_mut();
-        if this.backed_up && this.serving.0.activity.is_blocked() {
-            return Poll::Pending;
-        }
-        let poll = match &mut this.payload.relay {
-            Some(relay) => relay.poll_frame(cx),
-            None => Poll::Ready(this.payload.text.take().map(|text| Ok(Frame::data(text)))),
-        };
-        this.serving.0.activity.set_backed_up(&mut this.backed_up, poll.is_ready());
-        poll
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.payload
-            .relay
-            .as_ref()
-            .map_or(self.payload.text.is_none(), |relay| relay.body.is_end_stream())
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        match &self.payload.relay {
-            Some(relay) => relay.body.size_hint(),
-            None => {
-                SizeHint::with_exact(self.payload.text.as_ref().map_or(0, |text| text.len() as u64))
-            }
-        }
-    }
-}
-
-impl Drop for Download {
-    fn drop(&mut self) {
-        self.serving.0.activity.set_backed_up(&mut self.backed_up, false);
-    }
-}
-
 pub struct Relay {
-    body: Incoming,
+    body: Download,
     /// `None` once the body has ended.
-    link: Option<Link>,
+    connection: Option<Connection>,
     address: SocketAddr,
     permit: Permit,
     /// What to report if the body arrives whole. `None` once something has been reported.
@@ -132,9 +49,10 @@ enum Waiting {
 }
 
 impl Relay {
+    /// Starts to relay. A body that is empty is judged at once.
     pub fn new(
-        body: Incoming,
-        link: Link,
+        body: Download,
+        connection: Connection,
         permit: Permit,
         verdict: Option<Observation>,
         blame: Blame,
@@ -143,8 +61,8 @@ impl Relay {
     ) -> Self {
         let mut relay = Self {
             body,
-            address: link.address,
-            link: Some(link),
+            address: connection.address,
+            connection: Some(connection),
             permit,
             verdict,
             blame,
@@ -161,7 +79,18 @@ impl Relay {
         relay
     }
 
-    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
+    /// Returns the endpoint that is sending the body.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.permit.endpoint
+    }
+
+    /// Returns what is left of the body.
+    pub fn body(&self) -> &Download {
+        &self.body
+    }
+
+    /// Returns the next frame, and reports the outcome if the body ends, breaks or stalls.
+    pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
         if let Some(Waiting::Client(since)) = self.waiting {
             self.client_was_slow |= since.elapsed() >= CLIENT_DELAY;
             self.waiting = None;
@@ -186,23 +115,23 @@ impl Relay {
             }
             None => self.complete(),
             Some(Err(failure)) => {
-                let link = self.link.as_ref().filter(|_| !self.client_was_slow);
-                self.break_off(
-                    &link.map_or(Observation::Void, |link| self.blame.of_failure(failure, link)),
-                );
+                let connection = self.connection.as_ref().filter(|_| !self.client_was_slow);
+                self.break_off(&connection.map_or(Observation::Void, |connection| {
+                    self.blame.of_failure(failure, connection)
+                }));
             }
         }
         Poll::Ready(frame)
     }
 
     fn poll_stall(&mut self, cx: &mut Context<'_>) -> Poll<Failure> {
-        let (Some(limit), Some(link)) = (self.stall_timeout, &mut self.link) else {
+        let (Some(limit), Some(connection)) = (self.stall_timeout, &mut self.connection) else {
             return Poll::Pending;
         };
         let (Waiting::Endpoint(since) | Waiting::Client(since)) =
             self.waiting.get_or_insert_with(|| Waiting::Endpoint(Instant::now()));
         loop {
-            ready!(link.timer.poll_until(cx, *since + limit));
+            ready!(connection.timer.poll_until(cx, *since + limit));
             // A server may send its headers early, and then take the whole upload in silence.
             match self
                 .blame
@@ -221,15 +150,15 @@ impl Relay {
         if let Some(verdict) = self.verdict.take() {
             self.permit.report(&verdict, Some(self.address));
         }
-        if let Some(link) = self.link.take()
+        if let Some(connection) = self.connection.take()
             && self.blame.body.as_ref().is_none_or(|body| body.progress().0 == Stage::Done)
         {
-            self.permit.worker.pools.give_back(link);
+            self.permit.worker.pools.give_back(connection);
         }
     }
 
     fn break_off(&mut self, observation: &Observation) {
-        self.link = None;
+        self.connection = None;
         if self.verdict.take().is_some() {
             self.permit.report(observation, Some(self.address));
         }

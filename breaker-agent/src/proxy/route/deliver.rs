@@ -1,32 +1,41 @@
-//! Turns an endpoint's answer into the client's response.
+//! This module turns an endpoint's response into the client's. It rewrites the headers, and then
+//! relays the body or, after a switch of protocols, joins the two connections.
 
-use std::{rc::Rc, sync::atomic::Ordering::Relaxed};
+use std::{rc::Rc, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use hyper::{Response, StatusCode, Version, header, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use tokio::task::spawn_local;
 
 use super::{
-    client::Client,
-    download::{Payload, Relay},
-    exchange::Answer,
-    headers, links,
     outbound::{Outbound, keep_upgrade},
-    permit::Permit,
+    payload::Payload,
     reply,
 };
 use crate::{
     net::Failure,
+    proxy::{
+        client::Client,
+        http::{headers, locations},
+        upstream::{Permit, Relay, exchange::ReceivedResponse},
+    },
     routes::{InFlight, Upstream},
 };
 
+/// A redirect is followed at once. Its target may be a busy path, which must not stay on one endpoint.
+const AFTER_REDIRECT: Duration = Duration::from_secs(5);
+/// Any other `Location` names something that was created, and that may exist only on that server.
+const AFTER_CREATION: Duration = Duration::from_secs(600);
+
+/// A response that is to go to the client.
 pub struct Delivery {
-    pub answer: Answer,
+    pub answer: ReceivedResponse,
     pub permit: Permit,
     /// Its outcome has been reported already.
     pub judged: bool,
 }
 
+/// Builds the client's response. `slot` is held until its body ends.
 pub fn deliver(
     client: &Rc<Client>,
     upstream: &Upstream,
@@ -34,7 +43,7 @@ pub fn deliver(
     Delivery { answer, permit, judged }: Delivery,
     slot: Option<InFlight>,
 ) -> Response<Payload> {
-    let Answer { mut response, link, observation } = answer;
+    let ReceivedResponse { mut response, connection, observation } = answer;
     let (status, endpoint) = (response.status(), &permit.endpoint);
     if endpoint.fallback && !judged {
         upstream.counters.by_fallback.fetch_add(1, Relaxed);
@@ -45,10 +54,10 @@ pub fn deliver(
             (outbound.upgrade, response.headers().get(header::UPGRADE).cloned())
         else {
             let failure = Failure::Invalid("it switched protocols unasked".into());
-            permit.report(&failure.observation(), Some(link.address));
+            permit.report(&failure.observation(), Some(connection.address));
             return reply::failure(&failure, Some(endpoint));
         };
-        permit.report(&observation, Some(link.address));
+        permit.report(&observation, Some(connection.address));
         headers::remove_hop_by_hop(response.headers_mut());
         keep_upgrade(response.headers_mut(), protocol);
         spawn_local(tunnel(client.clone(), downstream, hyper::upgrade::on(&mut response)));
@@ -59,21 +68,24 @@ pub fn deliver(
     if headers::has_hop_by_hop(head) {
         headers::remove_hop_by_hop(head);
     }
-    if links::are_in(head) {
+    if locations::are_in(head) {
         let port = client.port.address.to_string();
         let proxy = outbound.host.as_ref().and_then(|host| host.to_str().ok()).unwrap_or(&port);
-        links::rewrite(
+        locations::rewrite(
             head,
             &endpoint.connector.location,
             &[proxy, &outbound.upstream.mount].concat(),
         );
-        if let Some(path) = links::follow_up(head, proxy, outbound.path.path()) {
-            upstream.affinity.remember(&path, (endpoint.id, link.address), status.is_redirection());
+        if let Some(path) = locations::follow_up(head, proxy, outbound.path.path()) {
+            let lifetime = if status.is_redirection() { AFTER_REDIRECT } else { AFTER_CREATION };
+            upstream.affinity.remember(&path, (endpoint.id, connection.address), lifetime);
         }
     }
     let stall_timeout = (!headers::is_endless(head)).then_some(client.limits.stall_timeout);
     let (verdict, blame) = ((!judged).then_some(observation), outbound.into_blame());
-    response.map(|body| Relay::new(body, link, permit, verdict, blame, stall_timeout, slot).into())
+    response.map(|body| {
+        Relay::new(body, connection, permit, verdict, blame, stall_timeout, slot).into()
+    })
 }
 
 /// It holds the client, so that the connection is still counted. No trip or reload touches it.
