@@ -37,11 +37,35 @@ pub struct Log(Queue);
 #[derive(Clone)]
 struct Queue(SyncSender<Vec<u8>>);
 
+/// Starts the log of a service, which names each endpoint by its whole URL.
 pub fn start(format: Format, level: Level) -> io::Result<Log> {
+    start_with(format, level, |line| line)
+}
+
+/// Starts the log of a job. Many more people read that, so it has [`origins_only`].
+pub fn start_for_job(format: Format, level: Level) -> io::Result<Log> {
+    start_with(format, level, |line| origins_only(&String::from_utf8_lossy(&line)).into())
+}
+
+/// `text` with each URL cut down to its scheme, host and port, since a token may be anywhere else.
+pub fn origins_only(mut text: &str) -> String {
+    let mut shown = String::new();
+    while let Some((before, rest)) = text.split_once("://") {
+        // A quote ends a field of the log, and a backslash begins an escape in one.
+        let length = rest.find(|c: char| c.is_whitespace() || "\"\\\x1b".contains(c));
+        let url = rest[..length.unwrap_or(rest.len())].trim_end_matches([',', ';', ':', '.', ')']);
+        let authority = url.split(['/', '?', '#']).next().unwrap_or_default();
+        shown.extend([before, "://", authority.rsplit('@').next().unwrap_or_default()]);
+        text = &rest[url.len()..];
+    }
+    shown + text
+}
+
+fn start_with(format: Format, level: Level, edit: fn(Vec<u8>) -> Vec<u8>) -> io::Result<Log> {
     let (sender, lines) = mpsc::sync_channel::<Vec<u8>>(QUEUED_LINES);
     std::thread::Builder::new().name("log".into()).spawn(move || {
         for line in lines {
-            if stderr().write_all(&line).is_err() {
+            if stderr().write_all(&edit(line)).is_err() {
                 DROPPED.fetch_add(1, Relaxed);
             }
             UNWRITTEN.fetch_sub(1, Relaxed);
@@ -102,5 +126,22 @@ impl Write for Queue {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_keeps_its_origin_and_the_text_round_it() {
+        for (text, shown) in [
+            ("web (https://a.example.com/tok_1/x, b)", "web (https://a.example.com, b)"),
+            (r#"{"a":"http://u:p@[::1]:81/t,u?v","b":1}"#, r#"{"a":"http://[::1]:81","b":1}"#),
+            (r#"\"http://a/@t/(u)v\": http://b?t."#, r#"\"http://a\": http://b."#),
+            ("not an http:// URL", "not an http:// URL"),
+        ] {
+            assert_eq!(origins_only(text), shown);
+        }
     }
 }

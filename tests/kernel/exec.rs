@@ -283,3 +283,26 @@ fn the_socket_and_the_admin_port_of_the_hosts_service_do_not_fail_a_job() {
     assert_contains!(errors, "set admin.listen to another");
     assert_contains!(agent.cli(&["status", "--json"]), lab.guarded.display());
 }
+
+#[test]
+fn a_token_in_an_endpoints_path_is_in_no_log_line_report_or_error() {
+    let lab = Lab::new();
+    let _server = Server::start(A);
+    let url = format!("http://{A}/tok_SECRET_1/simple");
+    let job = |config: String, format: &str| {
+        lab.write("exec.toml", config);
+        let flags = ["exec", "-c", "exec.toml", "--report", "out.json", "--report", "out.md"];
+        let script = format!("for i in 1 2 3 4; do curl -s {PROXY}/status/500; done");
+        let mut command = lab.launch(Launch::Root);
+        let errors = run(command.args(flags).args(["--log-format", format, "sh", "-c", &script])).2;
+        let told = errors + &sh(&format!("cat {}.*", lab.path("out").display()));
+        assert!(!told.contains("SECRET"), "{told}");
+        told
+    };
+    for format in ["text", "json"] {
+        let told = job(Lab::proxied(&[&url], "", "access_log = true"), format);
+        assert_contains!(told, "\"web:http://192.0.2.10\"");
+        assert_contains!(told, "| web | `http://192.0.2.10");
+    }
+    assert_contains!(job(Lab::proxied(&[&url, &url], "", ""), "text"), "http://192.0.2.10 is");
+}

@@ -11,6 +11,7 @@ mod holds;
 mod hooks;
 mod http1;
 mod http2;
+mod job_limits;
 mod learnt_names;
 mod limits;
 mod mirrors;

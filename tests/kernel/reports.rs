@@ -74,7 +74,8 @@ fn a_name_that_the_job_chose_stays_text() {
     let lab = Lab::new();
     let script = format!("cp $(which curl) '<b>|[x]\x1b'; for i in 1 2 3; do ./?b* -s {A}; done");
     let (_, errors, _) = job(&lab, &Lab::direct(&[A], "", ""), &script);
-    assert_contains!(markdown(&lab), r"| \<b\>\|\[x\]? |");
+    assert_contains!(markdown(&lab), "| see note 1 |");
+    assert_contains!(markdown(&lab), "\nNote 1: `<b>|[x]?`\n");
     assert!(!errors.contains('\x1b'));
 }
 

@@ -61,10 +61,11 @@ pub const ARM64: &[Boot] = &[Boot {
 }];
 
 /// The modules of the kernel tests that are about the kernel. The rest are about HTTP.
-const SUITES: [&str; 14] = [
+const SUITES: [&str; 15] = [
     "callers::a_refused_job",
     "hooks::",
     "discovery::",
+    "job_limits::",
     "xdp::",
     "privileges::",
     "rewrite::",

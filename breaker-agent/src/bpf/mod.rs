@@ -7,6 +7,7 @@ mod btf;
 pub mod cgroup;
 pub mod dns;
 mod hooks;
+pub mod limits;
 mod loopback;
 mod maps;
 pub mod neighbours;

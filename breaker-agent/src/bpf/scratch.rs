@@ -4,14 +4,11 @@ use std::{
     fs::{self, File},
     io,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
-use walkdir::WalkDir;
+use super::limits;
 
 const PREFIX: &str = "breaker-agent-";
-/// A process that is still dying keeps its cgroup busy for a moment.
-const REMOVAL_TRIES: u32 = 50;
 
 #[derive(Debug)]
 pub struct Scratch {
@@ -47,47 +44,39 @@ impl Scratch {
     pub fn procs_file(&self) -> io::Result<File> {
         File::options().write(true).open(self.path.join("cgroup.procs"))
     }
-
-    /// Daemons that the job started live on, in the cgroup that they would have had without us.
-    fn evacuate_and_remove(&self) -> io::Result<()> {
-        let outside = self.home.join("cgroup.procs");
-        let tree = WalkDir::new(&self.path).contents_first(true).into_iter().flatten();
-        for cgroup in tree.filter(|entry| entry.file_type().is_dir()) {
-            for pid in fs::read_to_string(cgroup.path().join("cgroup.procs"))?.lines() {
-                // It may have ended meanwhile. If it has not, the removal says so.
-                _ = fs::write(&outside, pid);
-            }
-            fs::remove_dir(cgroup.path())?;
-        }
-        Ok(())
-    }
 }
 
 impl Drop for Scratch {
+    /// Daemons that the job started live on, in the cgroup that they would have had without us.
     fn drop(&mut self) {
-        for tries_left in (0..REMOVAL_TRIES).rev() {
-            match self.evacuate_and_remove() {
-                Ok(()) => return,
-                Err(error) if tries_left == 0 => {
-                    tracing::warn!("cannot remove {}: {error}", self.path.display())
-                }
-                Err(_) => std::thread::sleep(Duration::from_millis(10)),
-            }
+        let parent = self.path.parent().unwrap_or(&self.home);
+        let is_in_use = || siblings(parent).any(|other| claim(&other).is_none());
+        let removed = limits::dissolve(&self.path, &self.home);
+        if let Err(error) = removed.and_then(|()| limits::restore(parent, is_in_use)) {
+            tracing::warn!("cannot remove {}: {error}", self.path.display());
         }
     }
 }
 
 /// Removes the empty cgroups that killed agents left behind.
 fn sweep(parent: &Path) {
-    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        let suffix = name.to_str().and_then(|name| name.strip_prefix(PREFIX));
-        if suffix.is_some_and(|suffix| {
-            suffix.len() == 12 && suffix.chars().all(|c| c.is_ascii_hexdigit())
-        }) && let Ok(claim) = File::open(entry.path())
-            && claim.try_lock().is_ok()
-        {
-            _ = fs::remove_dir(entry.path());
+    for cgroup in siblings(parent) {
+        if let Some(_claim) = claim(&cgroup) {
+            _ = fs::remove_dir(cgroup);
         }
     }
+}
+
+/// `None` if a living agent has the cgroup.
+fn claim(cgroup: &Path) -> Option<File> {
+    File::open(cgroup).ok().filter(|file| file.try_lock().is_ok())
+}
+
+/// The cgroups that any agent has made under `parent`.
+fn siblings(parent: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+    entries.map(|entry| entry.path()).filter(|path| {
+        let suffix = path.file_name().and_then(|name| name.to_str()?.strip_prefix(PREFIX));
+        suffix.is_some_and(|id| id.len() == 12 && id.chars().all(|c| c.is_ascii_hexdigit()))
+    })
 }

@@ -23,7 +23,7 @@ use anyhow::Result;
 use args::{Cli, Command, UsageError};
 use clap::CommandFactory;
 
-use crate::{bpf::selfcheck, config::ConfigError};
+use crate::{bpf::selfcheck, config::ConfigError, logging::origins_only};
 
 pub fn main() -> ExitCode {
     let result = if fleet::is_called_as_plugin() {
@@ -42,19 +42,25 @@ pub fn main() -> ExitCode {
         }
         Err(error) => {
             _ = writeln!(io::stderr(), "breaker-agent: {error:#}");
-            ExitCode::from(if error.is::<ConfigError>() || error.is::<UsageError>() {
-                2
-            } else {
-                1
-            })
+            ExitCode::from(if is_wrong_input(&error) { 2 } else { 1 })
         }
     }
+}
+
+fn is_wrong_input(error: &anyhow::Error) -> bool {
+    error.is::<ConfigError>() || error.is::<UsageError>()
+}
+
+/// The same error, fit for a job's log.
+fn without_secrets(error: anyhow::Error) -> anyhow::Error {
+    let text = origins_only(&format!("{error:#}"));
+    if is_wrong_input(&error) { UsageError(text).into() } else { anyhow::anyhow!(text) }
 }
 
 fn dispatch(Cli { global, command }: Cli) -> Result<ExitCode> {
     match command {
         Command::Run { options, shutdown_delay } => run::run(&global, &options, shutdown_delay)?,
-        Command::Exec(flags) => return exec::exec(&global, &flags),
+        Command::Exec(flags) => return exec::exec(&global, &flags).map_err(without_secrets),
         Command::Check { cgroup, output } => check::check(&global, cgroup, output)?,
         Command::Doctor { cgroup, output } => return doctor::doctor(&global, cgroup, output),
         Command::Status { target, watch, output } => {
@@ -74,7 +80,7 @@ fn dispatch(Cli { global, command }: Cli) -> Result<ExitCode> {
         }
         Command::Man { folder: Some(folder) } => clap_mangen::generate_to(Cli::command(), folder)?,
         Command::SignalHelper => exec::signals::serve_as_helper()?,
-        Command::GuardHelper => exec::sudo::serve_as_helper()?,
+        Command::GuardHelper => exec::sudo::serve_as_helper().map_err(without_secrets)?,
         Command::SelfCheck => return Ok(selfcheck::dial().into()),
     }
     Ok(ExitCode::SUCCESS)

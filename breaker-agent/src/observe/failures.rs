@@ -12,6 +12,7 @@ use breaker_core::{Cause, Target};
 use crate::{
     api::{FailedUpstream, Program},
     english,
+    logging::origins_only,
     routes::Listed,
     snapshot::{Incident, Snapshot, Tally},
 };
@@ -55,7 +56,10 @@ fn describe(
         match target {
             Target::Endpoint(id) => {
                 urls.extend(
-                    snapshot.catalog.endpoint(id).map(|it| it.connector.location.label.clone()),
+                    snapshot
+                        .catalog
+                        .endpoint(id)
+                        .map(|it| origins_only(&it.connector.location.label)),
                 );
             }
             Target::Address(at) => {
@@ -85,7 +89,7 @@ fn describe(
         first_failure: incidents().map(|it| it.first).min().map(stamp).unwrap_or_default(),
         last_failure: incidents().map(|it| it.last).max().map(stamp).unwrap_or_default(),
         failures: incidents().map(|it| it.failures).sum(),
-        cause,
+        cause: origins_only(&cause),
         opened: trip.map(|&(at, _)| stamp(at)),
         recovered: recoveries.collect::<Option<Vec<_>>>().into_iter().flatten().max().map(stamp),
         refused: tally.refused,

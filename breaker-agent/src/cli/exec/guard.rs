@@ -13,7 +13,11 @@ use super::mirrors::Ports;
 use crate::{
     agent::Agent,
     api::JobReport,
-    bpf::{Scratch, cgroup, preflight},
+    bpf::{
+        Scratch, cgroup,
+        limits::{self, Limits},
+        preflight,
+    },
     cli::args::Exec,
     config::{CgroupChoice, Config, Source},
     observe,
@@ -29,22 +33,27 @@ pub enum Place {
 }
 
 impl Place {
-    /// Under the chosen directory, or else under the cgroup of the `launcher` or our own, so that
-    /// its limits still hold.
+    /// Under the chosen directory, or else under the cgroup that the job comes from, so that its
+    /// limits still hold. That is the adopted process's, the `launcher`'s or our own.
     pub fn make(flags: &Exec, config: &Config, launcher: Option<u32>) -> Result<Self> {
         let choice = config.kernel.cgroup.as_ref();
         if choice == Some(&CgroupChoice::Off) {
             return Ok(Self::Off);
         }
         preflight::privileges()?;
-        let own: Vec<_> =
-            cgroup::Hierarchy::around(launcher.unwrap_or(std::process::id()))?.own().collect();
-        let parents = match choice {
-            Some(directory @ CgroupChoice::Directory(_)) => {
-                cgroup::resolve(directory)?.into_iter().collect()
-            }
-            _ => own.clone(),
+        let newcomer = flags.adopt.or(launcher).unwrap_or(std::process::id());
+        let hierarchy = cgroup::Hierarchy::around(newcomer)?;
+        let own: Vec<_> = hierarchy.own().map(|own| limits::origin(&own).to_owned()).collect();
+        let chosen = match choice {
+            Some(directory @ CgroupChoice::Directory(_)) => cgroup::resolve(directory)?,
+            _ => None,
         };
+        let whole = chosen.clone().filter(|_| flags.whole_cgroup);
+        // A job that is inside the guarded directory already has no reason to leave its cgroup.
+        let inside =
+            own.iter().filter(|own| whole.as_ref().is_some_and(|top| own.starts_with(top)));
+        let parents =
+            chosen.map_or(own.clone(), |chosen| inside.cloned().chain([chosen]).collect());
         let first = parents
             .first()
             .context("cannot find this process's own cgroup; name a writable one with --cgroup")?;
@@ -56,16 +65,23 @@ impl Place {
                 first.display()
             )
         })?;
-        if let (false, Some(home)) = (own.contains(&scratch.home), own.first()) {
+        let parent = scratch.home.clone();
+        if let (false, Some(home)) = (own.contains(&parent), own.first()) {
             scratch.home = home.clone();
         }
+        let left_behind = scratch.home.ancestors().take_while(|above| !parent.starts_with(above));
+        Limits::tightest(left_behind.chain([&*parent, &*scratch.home]))
+            .pass_down(&parent, scratch.path())
+            .with_context(|| {
+                format!("cannot give the job's cgroup the limits of {}", scratch.home.display())
+            })?;
         for pid in launcher.into_iter().chain(flags.adopt) {
             let moved = scratch
                 .procs_file()
                 .and_then(|mut procs| procs.write_all(pid.to_string().as_bytes()));
             moved.with_context(|| format!("cannot move process {pid} into the job's cgroup"))?;
         }
-        let hooked = if flags.whole_cgroup { first } else { scratch.path() }.to_owned();
+        let hooked = whole.unwrap_or_else(|| scratch.path().to_owned());
         Ok(Self::Guarded(scratch, hooked))
     }
 }

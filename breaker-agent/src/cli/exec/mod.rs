@@ -59,7 +59,7 @@ pub fn exec(global: &Global, flags: &Exec) -> Result<ExitCode> {
         .map_err(|it| UsageError(format!("{it:#}")))?;
     let limits = LIMITS.into_iter().filter_map(|it| Some((it, getrlimit(it).ok()?))).collect();
     let (signals, mut signal_helper) = Signals::block()?;
-    let log = logging::start(flags.options.log_format, flags.options.log_level)?;
+    let log = logging::start_for_job(flags.options.log_format, flags.options.log_level)?;
     let started = SystemTime::now();
 
     let (status, report, ports) = task::runtime()?.block_on(async {
@@ -132,7 +132,9 @@ async fn start(
         Err(error) => Helper::start().map(Watcher::UnderSudo).with_context(|| format!("{error:#}")),
     };
     let problem = match guarded {
-        Err(error) if flags.best_effort => format!("{error:#}").replace('\n', " "),
+        Err(error) if flags.best_effort => {
+            logging::origins_only(&format!("{error:#}")).replace('\n', " ")
+        }
         guarded => return Ok((guarded?, None)),
     };
     log.print(&format!("breaker-agent: warning: the job runs unguarded: {problem}"));

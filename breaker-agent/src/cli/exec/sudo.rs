@@ -104,7 +104,7 @@ pub fn serve_as_helper() -> Result<()> {
     let source = flags.source(&global, environment.into_iter().collect())?;
     let config = source.load()?;
     let place = Place::make(&flags, &config, Some(pid))?;
-    let _log = logging::start(flags.options.log_format, flags.options.log_level)?;
+    let _log = logging::start_for_job(flags.options.log_format, flags.options.log_level)?;
     let report = task::runtime()?.block_on(async {
         let mut guard = Guard::start(&flags, source, config, place).await?;
         send(&mut stdout(), &guard.ports())?;

@@ -64,7 +64,7 @@ pub fn write(files: &[PathBuf], report: Option<&JobReport>) -> Result<()> {
 fn markdown(report: &JobReport) -> String {
     let mut page = String::from("### breaker-agent\n\n");
     if let Some(problem) = &report.problem {
-        page += &format!("**The job was not guarded:** {}\n\n", escape(problem));
+        page += &format!("**The job was not guarded:** {}\n\n", verbatim(problem));
     }
     if report.upstreams.is_empty() {
         return page
@@ -72,27 +72,44 @@ fn markdown(report: &JobReport) -> String {
     }
     page += &format!("**{} failed.**\n\n", count(report.upstreams.len() as u64, "upstream"));
     page += "| Upstream | Where | When (UTC) | Why | Called by | What was done |\n|---|---|---|---|---|---|\n";
+    let mut notes = Vec::new();
     for it in report.upstreams.iter().take(MAX_ROWS) {
         let end =
             it.recovered.as_deref().map_or(String::new(), |at| format!(", back at {}", clock(at)));
         let when = clock(&it.first_failure).to_owned() + &end;
-        let cells = [it.name.clone(), places(it), when, it.cause.clone(), callers(it), effects(it)];
-        page += &format!("| {} |\n", cells.map(|cell| escape(&cell)).join(" | "));
+        let [name, places, cause, callers] =
+            [&it.name, &places(it), &it.cause, &callers(it)].map(|text| cell(text, &mut notes));
+        page += &format!("| {} |\n", [name, places, when, cause, callers, effects(it)].join(" | "));
     }
+    page.extend(notes);
     if report.truncated || report.upstreams.len() > MAX_ROWS {
         page += "\nMore failed than are listed here.\n";
     }
     page
 }
 
-/// A job chooses the names of its processes and of the hosts that it looks up.
-fn escape(text: &str) -> String {
-    let escaped = text.chars().map(|c| match c {
-        _ if c.is_control() => "?".into(),
-        _ if "\\`*_[]<>|&~$@#!".contains(c) => format!("\\{c}"),
-        _ => c.to_string(),
-    });
-    escaped.collect()
+/// Keeps `text` from being read as Markdown, since a job chooses the names of its processes and of
+/// the hosts that it looks up. Backslashes would do that too, but a runner masks only exact copies
+/// of a secret, and a code span leaves every character as it is.
+fn verbatim(text: &str) -> String {
+    let text = text.replace(char::is_control, "?");
+    let is_inert = |c: char| c.is_alphanumeric() || " .,:;-()'".contains(c);
+    // GitHub makes a link of `www.`, and an emoji of a word between colons.
+    if text.chars().all(is_inert) && !text.contains("www.") && text.matches(':').count() < 2 {
+        return text;
+    }
+    let fence = "`".repeat(text.split(|c| c != '`').map(str::len).max().unwrap_or(0) + 1);
+    let padding = if fence.len() > 1 { " " } else { "" };
+    format!("{fence}{padding}{text}{padding}{fence}")
+}
+
+/// A `|` ends a cell even inside a code span, so such a text goes among the `notes` below the table.
+fn cell(text: &str, notes: &mut Vec<String>) -> String {
+    if !text.contains('|') {
+        return verbatim(text);
+    }
+    notes.push(format!("\nNote {}: {}\n", notes.len() + 1, verbatim(text)));
+    format!("see note {}", notes.len())
 }
 
 /// The time of day, from RFC 3339.
@@ -122,4 +139,22 @@ fn effects(it: &FailedUpstream) -> String {
     let done = all.into_iter().filter(|&(_, times, ..)| times > 0);
     let done = done.map(|(verb, times, what, how)| format!("{verb} {}{how}", count(times, what)));
     done.collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn markdown_has_a_users_text_unaltered_and_inert() {
+        for (text, written) in [
+            ("pypi.example.com", "pypi.example.com"),
+            ("tok_SECRET_1", "`tok_SECRET_1`"),
+            ("`a`` <b>", "``` `a`` <b> ```"),
+            ("www.example.com", "`www.example.com`"),
+            ("a\n# b", "`a?# b`"),
+        ] {
+            assert_eq!(verbatim(text), written);
+        }
+    }
 }
