@@ -7,7 +7,7 @@ use std::{
 
 use breaker_core::{State, balance, endpoint_report};
 
-use super::{exposition::Exposition, safety::DISCOVERED, webhook};
+use super::{safety::DISCOVERED, scrape::Scrape, webhook};
 use crate::{
     api, logging,
     routes::{Endpoint, Layer, Listed, Stops},
@@ -17,7 +17,7 @@ use crate::{
 const STATES: [(State, &str); 3] =
     [(State::Closed, "closed"), (State::HalfOpen, "half_open"), (State::Open, "open")];
 
-pub async fn metrics(mut out: Exposition, snapshot: &Snapshot, dropped_events: u64) {
+pub async fn metrics(mut out: Scrape, snapshot: &Snapshot, dropped_events: u64) {
     of_agent(&mut out, snapshot, dropped_events);
     of_kernel(&mut out, snapshot);
     of_stops(&mut out, snapshot).await;
@@ -29,7 +29,7 @@ pub async fn metrics(mut out: Exposition, snapshot: &Snapshot, dropped_events: u
     out.finish().await;
 }
 
-fn of_agent(out: &mut Exposition, snapshot: &Snapshot, dropped_events: u64) {
+fn of_agent(out: &mut Scrape, snapshot: &Snapshot, dropped_events: u64) {
     let condition = &snapshot.condition;
     out.family("breaker_enforcing", "1 if open circuits stop traffic, else 0.")
         .add(&[], snapshot.is_enforcing().into());
@@ -66,7 +66,7 @@ fn of_agent(out: &mut Exposition, snapshot: &Snapshot, dropped_events: u64) {
     out.add(&[("queue", "webhook")], webhook::dropped());
 }
 
-fn of_kernel(out: &mut Exposition, snapshot: &Snapshot) {
+fn of_kernel(out: &mut Scrape, snapshot: &Snapshot) {
     let Some(kernel) = &snapshot.kernel else { return };
     out.family("breaker_map_entries", "Entries in the kernel's map of rules.")
         .add(&[], kernel.rule_count as u64);
@@ -94,12 +94,12 @@ fn of_kernel(out: &mut Exposition, snapshot: &Snapshot) {
     .add(&[], failed.len() as u64);
 }
 
-async fn of_stops(out: &mut Exposition, snapshot: &Snapshot) {
+async fn of_stops(out: &mut Scrape, snapshot: &Snapshot) {
     let catalog = &snapshot.catalog;
     let listed = catalog.listed.iter().map(|it| (&*it.config.name, &it.upstream.counters.stops));
     let all = listed.chain(snapshot.kernel.is_some().then_some((DISCOVERED, &*catalog.discovered)));
     let mut by_layer = async |name, help, count: fn(&Layer) -> &AtomicU64| {
-        let write = |out: &mut Exposition, (upstream, stops): (&str, &Stops)| {
+        let write = |out: &mut Scrape, (upstream, stops): (&str, &Stops)| {
             for (layer, counts) in stops.layers() {
                 out.add(&[("upstream", upstream), ("layer", layer)], count(counts).load(Relaxed));
             }
@@ -131,7 +131,7 @@ async fn of_stops(out: &mut Exposition, snapshot: &Snapshot) {
     .await;
 }
 
-async fn of_pools(out: &mut Exposition, snapshot: &Snapshot) {
+async fn of_pools(out: &mut Scrape, snapshot: &Snapshot) {
     let listed = snapshot.catalog.listed.iter();
     out.family("breaker_pool_size", "Endpoints that take their turn now.");
     out.each(listed.clone(), |out, Listed { upstream, config, .. }| {
@@ -147,20 +147,10 @@ async fn of_pools(out: &mut Exposition, snapshot: &Snapshot) {
     out.each(proxied.clone(), |out, (name, it)| out.add(&[name], it.shed.load(Relaxed))).await;
     let help = "From the start of a proxied attempt to its response headers.";
     out.family("breaker_upstream_latency_seconds", help);
-    out.each(proxied, |out, (name, it)| {
-        let mut so_far = 0;
-        for (bound, count) in it.latency.buckets() {
-            so_far += count;
-            let bound = bound.map_or("+Inf".into(), |it| it.as_secs_f64().to_string());
-            out.add_part("_bucket", &[name, ("le", &bound)], so_far);
-        }
-        out.add_part("_sum", &[name], it.latency.sum().as_secs_f64());
-        out.add_part("_count", &[name], so_far);
-    })
-    .await;
+    out.each(proxied, |out, (name, counters)| out.add_histogram(&[name], &counters.latency)).await;
 }
 
-async fn of_endpoints(out: &mut Exposition, snapshot: &Snapshot) {
+async fn of_endpoints(out: &mut Scrape, snapshot: &Snapshot) {
     fn labels<'a>((listed, endpoint): (&'a Listed, &'a Endpoint)) -> [(&'a str, &'a str); 2] {
         [("upstream", &listed.config.name), ("endpoint", &endpoint.connector.location.label)]
     }
@@ -198,7 +188,7 @@ async fn of_endpoints(out: &mut Exposition, snapshot: &Snapshot) {
     .await;
 }
 
-async fn for_nora(out: &mut Exposition, snapshot: &Snapshot) {
+async fn for_nora(out: &mut Scrape, snapshot: &Snapshot) {
     let all = snapshot.catalog.endpoints().map(|(_, it)| ([("registry", &*it.target)], it));
     out.family("nora_circuit_breaker_state", "0 closed, 1 open or still down, 2 recovering.");
     out.each(all.clone(), |out, (labels, endpoint)| {

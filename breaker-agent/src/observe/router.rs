@@ -23,10 +23,10 @@ use super::{
     access::{self, Denial, Listener},
     commands, dashboard,
     explain::explain,
-    exposition::{self, Exposition},
     metrics::metrics,
     renderings::{Renderings, Text},
     safety,
+    scrape::Scrape,
     state_file::Saver,
     status::status,
 };
@@ -137,13 +137,11 @@ impl Router {
             "/metrics" => {
                 let snapshot = self.pages.lock().await.metrics.get(asked, events.snapshot()).await;
                 let ((sender, mut pieces), dropped) = (mpsc::channel(1), events.dropped());
-                spawn_local(
-                    async move { metrics(Exposition::new(sender), &snapshot, dropped).await },
-                );
+                spawn_local(async move { metrics(Scrape::new(sender), &snapshot, dropped).await });
                 let body = futures_util::stream::poll_fn(move |cx| {
                     pieces.poll_recv(cx).map(|piece| piece.map(Frame::data).map(Ok))
                 });
-                reply(exposition::CONTENT_TYPE, "").map(|_| StreamBody::new(body).boxed_unsync())
+                reply(prometheus::TEXT_FORMAT, "").map(|_| StreamBody::new(body).boxed_unsync())
             }
             "/api/status" => {
                 let render = async { to_json(&status(&*events.snapshot().await)) };

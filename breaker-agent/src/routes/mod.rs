@@ -14,7 +14,7 @@ mod target;
 mod upstream;
 
 pub use catalog::{Catalog, Listed};
-pub use counters::{Layer, Stops};
+pub use counters::{Latency, Layer, Stops};
 pub use directory::{Directory, OptedIn, Service, ServiceChanges};
 pub use endpoint::{Endpoint, EndpointState, Unapplied};
 pub use target::{Selection, select};
