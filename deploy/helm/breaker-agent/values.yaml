@@ -65,7 +65,8 @@ podAnnotations: {}
 # A Service for the upstreams' proxy ports, which takes each client to the agent on its own node.
 service:
   enabled: false
-# The proxy lends its endpoints' credentials to whoever reaches it, so say who may.
+# The proxy lends its endpoints' credentials to whoever reaches it. So this has to be on if an upstream
+# with a proxy port has a client certificate, or a user name or a ${NAME} in a URL.
 networkPolicy:
   enabled: false
   proxyFrom:

@@ -20,4 +20,12 @@ spec:
         - port: {{ . }}
         {{- end }}
     {{- end }}
+{{- else }}
+{{- /* Every pod of the cluster can reach a proxy port, and the proxy lends it the upstream's credentials. */}}
+{{- range $name, $upstream := .Values.config.upstreams }}
+{{- $urls := toJson (list $upstream.endpoints $upstream.fallback) }}
+{{- if and $upstream.listen (or $upstream.cert_file (regexMatch "://[^/\"]*@|[$][{]" $urls)) }}
+{{- fail (printf "config.upstreams.%s has credentials or a variable, and its proxy port would lend them to every pod; set networkPolicy.enabled=true, and name its clients in networkPolicy.proxyFrom" $name) }}
+{{- end }}
+{{- end }}
 {{- end }}
