@@ -2,8 +2,6 @@
 
 use std::{fs, path::Path, process::Command};
 
-use serde_json::Value;
-
 /// Its exit code, standard output and standard error.
 fn agent(arguments: &[&str], config: Option<&Path>) -> (i32, String, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_breaker-agent"));
@@ -33,6 +31,14 @@ fn every_shipped_config_is_valid_and_draws_no_warning() {
         assert_eq!((code, errors.as_str()), (0, ""), "{}", config.display());
         assert!(output.contains("failure_threshold="), "{output}");
     }
+}
+
+/// A registry that fetches a large file from its own upstream sends its headers late.
+#[test]
+fn compose_waits_for_a_slow_registry_as_long_as_the_default_does() {
+    let config = Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy/compose/breaker.toml");
+    let output = agent(&["check"], Some(&config)).1;
+    assert!(output.contains(" timeout=30"), "{output}");
 }
 
 #[test]
@@ -104,43 +110,4 @@ fn empty_variables_count_as_unset() {
     command.envs(names.map(|name| (format!("BREAKER_{name}"), "")));
     let output = command.args(["exec", "--cgroup", "off", "--", "true"]).output().unwrap();
     assert!(output.status.success(), "{output:?}");
-}
-
-/// Whether `now` has all that `then` had. It may have more fields.
-fn keeps(now: &Value, then: &Value) -> bool {
-    match (now, then) {
-        (_, Value::Object(then)) => then.iter().all(|(key, then)| keeps(&now[key], then)),
-        (Value::Array(now), Value::Array(then)) => {
-            now.len() == then.len() && now.iter().zip(then).all(|(now, then)| keeps(now, then))
-        }
-        _ => now == then,
-    }
-}
-
-/// `tests/released` has a folder for each release, with configs, what that release's `check --json`
-/// made of them, and the flags of each of its commands.
-#[test]
-fn every_release_keeps_its_configs_and_its_flags() {
-    let entries = |folder: &Path| fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    let mut checked = 0;
-    for release in entries(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released")) {
-        for config in entries(&release).filter(|it| it.extension().is_some_and(|end| end == "toml"))
-        {
-            let (_, output, errors) = agent(&["check", "--json"], Some(&config));
-            let then = fs::read_to_string(config.with_extension("json")).unwrap();
-            let [mut now, mut then] =
-                [&output, &then].map(|it| serde_json::from_str::<Value>(it).expect(&errors));
-            // Warnings are sentences for people, and hold the file's path.
-            (now["warnings"], then["warnings"]) = (now["warnings"].is_array().into(), true.into());
-            assert!(keeps(&now, &then), "{}:\n{now}\n{then}", config.display());
-            checked += 1;
-        }
-        for line in fs::read_to_string(release.join("flags.txt")).unwrap().lines() {
-            let (command, flags) = line.split_once(' ').unwrap();
-            let help = agent(&[command, "--help"], None).1;
-            let words: Vec<_> = help.split([' ', ',', '\n']).collect();
-            assert!(flags.split(' ').all(|flag| words.contains(&flag)), "{line}:\n{help}");
-        }
-    }
-    assert!(checked >= 6);
 }

@@ -6,7 +6,7 @@ use breaker_tests::*;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::{A, B};
+use crate::{A, B, discovering};
 
 /// The folder is made as a service manager would make it, for whichever user the agent runs as.
 fn config(lab: &Lab, endpoints: &[&str]) -> String {
@@ -225,4 +225,20 @@ fn a_command_that_is_not_understood_gets_400_and_changes_nothing() {
         assert_eq!(run(&mut agent.command(&["pause", "--for", lasts])).0, 2, "{lasts}");
     }
     assert_eq!(ends(), before);
+}
+
+#[test]
+fn a_hold_on_a_host_name_covers_the_address_that_it_is_given_later() {
+    let (lab, dns, _servers) = (Lab::new(), Dns::start(), [A, B].map(Server::start));
+    let agent = lab.agent(&discovering("", "names = true"));
+    let look_up = |address| {
+        dns.set("db.example.com", &[address]);
+        run(lab.guarded("curl").args(["-s", "db.example.com:1"]));
+        agent.status();
+    };
+    look_up("192.0.2.10");
+    agent.cli(&["force", "open", "DB.example.com:80"]);
+    assert_eq!([lab.dial(A), lab.dial(B)], [Dial::Refused, Dial::Connected]);
+    look_up("192.0.2.11");
+    assert_eq!(lab.dial(B), Dial::Refused);
 }

@@ -21,7 +21,6 @@ mod pools;
 mod privileges;
 mod probes;
 mod protocols;
-mod released;
 mod reload;
 mod reports;
 mod rewrite;

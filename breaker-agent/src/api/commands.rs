@@ -57,7 +57,7 @@ pub struct Nothing {}
 pub struct Hold {
     pub state: Held,
     /// `None` for a pause.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
     /// What the hold covers, as `name:url` and `ip:port`. An agent works that out from the target,
     /// again and again. A fleet's ConfigMap has none.

@@ -19,26 +19,18 @@ pub struct Explanation {
     /// By the proxy.
     pub rejected: u64,
     pub would_stop: u64,
-    #[serde(default)]
     pub steered: u64,
-    #[serde(default)]
     pub freed: u64,
     pub circuits: Vec<Explained>,
     pub callers: Vec<Caller>,
-    #[serde(default)]
     pub mode: Mode,
-    #[serde(default)]
     pub holds: Vec<HoldInForce>,
-    #[serde(default)]
     pub policies: Vec<Policy>,
     /// For a Service, whether its backends have circuits, and why not.
-    #[serde(default)]
     pub notes: Vec<String>,
     /// Of the last quarter of an hour, oldest first. Times without calls are left out.
-    #[serde(default)]
     pub traffic: Vec<Traffic>,
     /// Its latest events, oldest first.
-    #[serde(default)]
     pub events: Vec<Event>,
 }
 
@@ -55,7 +47,7 @@ pub struct Explained {
     pub circuit: Circuit,
     /// For an address, whether the kernel refuses it now.
     pub refusing: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub backends: Option<Backends>,
     /// Oldest first.
     pub outcomes: Vec<Outcome>,

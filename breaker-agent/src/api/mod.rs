@@ -68,10 +68,9 @@ impl Who {
 }
 
 /// Whether open circuits stop traffic.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
-    #[default]
     Observing,
     Enforcing,
     /// It differs by upstream, endpoint or pod.
@@ -87,5 +86,32 @@ impl fmt::Display for Mode {
             Self::Mixed => "partly enforcing",
             Self::Paused => "paused",
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::JobReport;
+
+    /// Whether `now` has all that `then` had. It may have more fields.
+    fn keeps(now: &Value, then: &Value) -> bool {
+        match (now, then) {
+            (_, Value::Object(then)) => then.iter().all(|(key, then)| keeps(&now[key], then)),
+            (Value::Array(now), Value::Array(then)) => {
+                now.len() == then.len() && now.iter().zip(then).all(|(now, then)| keeps(now, then))
+            }
+            _ => now == then,
+        }
+    }
+
+    #[test]
+    fn a_job_report_of_version_1_opens_and_loses_no_field() {
+        let text = include_str!("../../tests/stored/report.json");
+        let report: JobReport = serde_json::from_str(text).unwrap();
+        assert!(report.upstreams[0].is_outage());
+        let written = serde_json::to_value(report).unwrap();
+        assert!(keeps(&written, &serde_json::from_str(text).unwrap()), "{written}");
     }
 }

@@ -12,15 +12,11 @@ pub struct Status {
     /// Whether anything at all is enforced.
     pub enforcing: bool,
     pub paused: bool,
-    #[serde(default)]
     pub mode: Mode,
     /// The config's switch that beats all others.
-    #[serde(default)]
     pub observe_only: bool,
-    #[serde(default)]
     pub holds: Vec<HoldInForce>,
     /// Whether they outlast a restart.
-    #[serde(default)]
     pub keeps_holds: bool,
     pub version: String,
     pub now: String,
@@ -28,7 +24,6 @@ pub struct Status {
     /// Why the file on disk is not the config that is running, if it is not.
     pub config_error: Option<String>,
     /// What keeps the agent from guarding all that it was asked to.
-    #[serde(default)]
     pub problems: Vec<String>,
     pub cgroup: Option<String>,
     pub xdp: Vec<String>,
@@ -40,12 +35,11 @@ pub struct Status {
     pub upstreams: Vec<Upstream>,
     pub discovered: Vec<Address>,
     /// For all the addresses that are not listed, if they can have circuits.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub unlisted: Option<Safety>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub services: Option<Services>,
     /// The latest first.
-    #[serde(default)]
     pub callers: Vec<Caller>,
 }
 
@@ -56,9 +50,7 @@ pub struct Upstream {
     /// Requests that the proxy answered with 503 because no endpoint was usable.
     pub rejected: u64,
     pub would_reject: u64,
-    #[serde(default)]
     pub mode: Mode,
-    #[serde(default)]
     pub safety: Safety,
     pub endpoints: Vec<Endpoint>,
 }
@@ -92,7 +84,6 @@ pub struct Endpoint {
 pub struct Address {
     pub address: SocketAddr,
     /// Its Service or pod, and what the guarded programs looked up to get it, the latest first.
-    #[serde(default)]
     pub names: Vec<String>,
     #[serde(flatten)]
     pub caller: Who,
@@ -101,25 +92,20 @@ pub struct Address {
     /// Whether the kernel refuses it now, for its own circuit or on behalf of its endpoints.
     pub refusing: bool,
     /// Whether its callers may be stopped, or are only observed.
-    #[serde(default)]
     pub enforced: bool,
     /// Whether the proxy prefers the name's other addresses now, since this one failed it.
-    #[serde(default)]
     pub set_aside: bool,
     pub refused: u64,
     pub would_refuse: u64,
     /// Of those, the ones that went on to succeed.
-    #[serde(default)]
     pub would_refuse_wrongly: u64,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub backends: Option<Backends>,
     /// Where the kernel sends its clients now.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub steered_to: Option<SocketAddr>,
-    #[serde(default)]
     pub steered: u64,
     /// Waiting clients whose connections were cut.
-    #[serde(default)]
     pub freed: u64,
 }
 
@@ -157,7 +143,6 @@ pub struct LeftAlone {
 
 /// Someone whose connections or requests were refused, steered or freed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Caller {
     pub layer: Layer,
     /// 0 if the process is not known.
@@ -209,7 +194,7 @@ pub struct Report {
 }
 
 /// What enforcing would have done to one upstream, or to the discovered addresses.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Safety {
     pub name: String,
     pub mode: Mode,
@@ -224,11 +209,10 @@ pub struct Safety {
 }
 
 /// Ordered from best to worst.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     /// It is enforced already, so there is nothing to judge.
-    #[default]
     Enforcing,
     Safe,
     Doubtful,

@@ -28,7 +28,7 @@ pub fn render(explanation: &Explanation) -> String {
     if explanation.freed > 0 {
         page += &format!("It has freed {}.\n", count(explanation.freed, "waiting connection"));
     }
-    if !explanation.enforcing {
+    if matches!(explanation.mode, Mode::Observing | Mode::Paused) {
         page += &format!(
             "Enforcement is off. With it on, {would_stop} more would have been stopped.\n"
         );

@@ -50,11 +50,11 @@ pub fn status(global: &Global, target: Option<&str>, watch: bool, output: Output
 
 fn render(status: &Status) -> String {
     let enforcement = match status.mode {
-        _ if status.paused => paint("off (paused; `resume` ends that)", DOUBTFUL),
+        Mode::Paused => paint("off (paused; `resume` ends that)", DOUBTFUL),
         Mode::Mixed => paint("partly on (some upstreams or pods are only observed)", DOUBTFUL),
-        _ if status.enforcing => paint("on", GOOD),
-        _ if status.observe_only => paint("off (observe_only = true)", DOUBTFUL),
-        _ => paint("off (enabled = false: observing only)", DOUBTFUL),
+        Mode::Enforcing => paint("on", GOOD),
+        Mode::Observing if status.observe_only => paint("off (observe_only = true)", DOUBTFUL),
+        Mode::Observing => paint("off (enabled = false: observing only)", DOUBTFUL),
     };
     let scope = [
         Some(
@@ -93,7 +93,7 @@ fn render(status: &Status) -> String {
     let mut rows: Vec<_> =
         status.upstreams.iter().flat_map(|it| upstream_rows(it, mode(it.mode), &count)).collect();
     if !status.discovered.is_empty() {
-        let mode = mode(status.unlisted.as_ref().map(|it| it.mode).unwrap_or_default());
+        let mode = mode(status.unlisted.as_ref().map_or(status.mode, |unlisted| unlisted.mode));
         rows.push([Cell("discovered".into(), BOLD), mode, "".into(), "".into(), "".into()]);
         rows.extend(status.discovered.iter().flat_map(|it| address_rows(it, "  ", &count)));
     }
