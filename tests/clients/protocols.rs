@@ -44,7 +44,7 @@ fn skopeo_pushes_an_image_through_a_pool_and_pulls_it_back() {
 
 #[test]
 fn h2load_meets_no_error() {
-    for upstream in ["", "http2 = true"] {
+    for upstream in ["", "protocol = 'http2'"] {
         let lab = Lab::new();
         let server = Server::start(UPSTREAM);
         let _agent = lab.agent(&Lab::proxied(&[&server.url], "", upstream));

@@ -272,3 +272,16 @@ fn the_headers_of_a_quiet_stream_are_not_held_back_and_bodies_arrive_whole() {
     }
     assert_eq!(c.requests(), 0);
 }
+
+#[test]
+fn by_default_a_server_that_restarts_is_used_again_without_waiting_for_reset_timeout() {
+    let lab = Lab::new();
+    let agent = lab.agent(&format!("[circuit_breaker]\nenabled = true\nreset_timeout = 3600\n[upstreams.web]\nendpoints = ['http://{A}']"));
+    until("the circuit opens", || {
+        lab.dial(A);
+        agent.state(0) == "open"
+    });
+    let server = Server::start(A);
+    until("connects get through", || lab.dial(A) == Dial::Connected);
+    drop(server);
+}

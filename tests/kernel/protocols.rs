@@ -229,7 +229,8 @@ fn a_certificate_error_says_so_and_only_an_unverified_probe_gets_past_it() {
 
 #[test]
 fn grpc_trailers_pass_and_the_servers_statuses_count() {
-    let (agent, server, _lab) = rig("failure_threshold = 1\nreset_timeout = 3600", "http2 = true");
+    let (agent, server, _lab) =
+        rig("failure_threshold = 1\nreset_timeout = 3600", "protocol = 'http2'");
     let mut client = Http::connect_http2(PROXY);
     let grpc = [("content-type", "application/grpc"), ("te", "trailers")];
     for (status, state) in [("0", "closed"), ("5", "closed"), ("14", "open"), ("4", "open")] {

@@ -178,3 +178,21 @@ fn a_reload_keeps_idle_connections_or_closes_them() {
         until("the old connections are closed", || a.open_connections() == 0);
     }
 }
+
+#[test]
+fn a_config_that_lists_no_upstream_guards_every_address_until_it_lists_one() {
+    let lab = Lab::new();
+    let _server = Server::start(A);
+    let nora = "[npm]\nproxy = 'http://192.0.2.10'\n".to_owned()
+        + &Lab::policy("connect_timeout = 0.3\nreset_timeout = 3600");
+    let agent = lab.agent(&nora);
+    lab.black_hole(A);
+    until("connects are refused", || {
+        lab.fail(A, 1);
+        agent.addresses().iter().any(|address| address["state"] == "open")
+    });
+    assert_eq!(lab.dial(A), Dial::Refused);
+    agent.reload(&upstreams(&[("b", B, "")]));
+    lab.heal(A);
+    assert_eq!(lab.dial(A), Dial::Connected);
+}

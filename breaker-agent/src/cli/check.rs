@@ -1,17 +1,21 @@
-//! `check`
+//! The `check` command reads the config as `run` would, and starts nothing. It prints the policy
+//! that each endpoint ends up with, as text or as JSON.
 
 use std::io::{Write, stderr};
 
 use anyhow::Result;
-use breaker_core::{Liveness, Policy};
+use breaker_core::Policy;
 use serde_json::{Value, json};
 
 use super::{
     args::{Cgroup, Global, Output},
     text::{self, BOLD, PLAIN, duration, paint},
 };
-use crate::config::{Config, Mode, Word, break_on_names, policy_json};
+use crate::config::{Config, Mode, policy_json, policy_text};
 
+const LINE_WIDTH: usize = 100;
+
+/// Prints the warnings to standard error, and the effective config to standard output.
 pub fn check(global: &Global, cgroup: Cgroup, output: Output) -> Result<()> {
     let source = global.source(Mode::Check, cgroup)?;
     let config = source.load()?;
@@ -32,8 +36,10 @@ pub fn check(global: &Global, cgroup: Cgroup, output: Output) -> Result<()> {
         page += &format!("{} ({proxy}, {probe}{steer})\n", paint(&upstream.name, BOLD));
         for endpoint in &upstream.endpoints {
             let pool = if endpoint.fallback { " (fallback)" } else { "" };
-            let via =
-                endpoint.via.as_ref().map_or(String::new(), |it| format!(" through {}", it.label));
+            let via = endpoint
+                .via
+                .as_ref()
+                .map_or(String::new(), |proxy| format!(" through {}", proxy.label));
             page += &format!(
                 "  {}{pool}{via}\n{}",
                 paint(&endpoint.location.label, PLAIN),
@@ -62,40 +68,16 @@ pub fn check(global: &Global, cgroup: Cgroup, output: Output) -> Result<()> {
     Ok(text::print(&format!("{page}{subject}{effect}\n"))?)
 }
 
+/// Returns the policy's keys and values, on indented lines.
 fn describe(policy: &Policy) -> String {
-    let Policy { leaky, rate, .. } = policy;
-    let rule = match policy.liveness {
-        Liveness::Naive | Liveness::Ignore => String::new(),
-        Liveness::Leaky => format!(
-            "(rate={} capacity={} threshold={})",
-            leaky.rate, leaky.capacity, leaky.threshold
-        ),
-        Liveness::Rate => format!(
-            "(failure_percent={} window={} min_calls={})",
-            rate.failure_percent,
-            duration(rate.window),
-            rate.min_calls
-        ),
-    };
-    let seconds = |duration: std::time::Duration| format!("{}s", duration.as_secs_f64());
-    format!(
-        "    enabled={} liveness={}{rule} failure_threshold={} success_threshold={} reset_timeout={} max_reset_timeout={}\n    \
-         break_on={} connect_timeout={} timeout={} slow_call={} max_retry_after={} refuse={} recheck={} stall_timeout={}\n",
-        policy.enabled,
-        policy.liveness.word(),
-        policy.failure_threshold,
-        policy.success_threshold,
-        seconds(policy.reset_timeout),
-        seconds(policy.max_reset_timeout),
-        break_on_names(policy.break_on).join(","),
-        seconds(policy.connect_timeout),
-        seconds(policy.timeout),
-        policy.slow_call.map_or("none".into(), seconds),
-        policy.max_retry_after.map_or("none".into(), seconds),
-        policy.refuse.word(),
-        policy.recheck,
-        policy.stall_timeout.map_or("none".into(), seconds),
-    )
+    let mut lines: Vec<String> = Vec::new();
+    for setting in policy_text(policy) {
+        match lines.last_mut().filter(|line| line.len() + setting.len() < LINE_WIDTH) {
+            Some(line) => line.extend([" ", &setting]),
+            None => lines.push(format!("    {setting}")),
+        }
+    }
+    lines.join("\n") + "\n"
 }
 
 fn as_json(config: &Config) -> Value {

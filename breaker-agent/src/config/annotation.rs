@@ -1,4 +1,6 @@
-//! A policy key as an annotation on a Kubernetes Service has it, such as `failure-threshold`.
+//! This module reads a policy's key as an annotation on a Kubernetes Service has it, such as
+//! `failure-threshold`. It returns a table that sets that one key, so the value is checked just as
+//! in the file.
 
 use serde::Deserialize;
 use toml::{
@@ -6,34 +8,21 @@ use toml::{
     de::{DeTable, DeValue, Deserializer},
 };
 
-use super::{nearest, raw};
-
-/// The other keys are for the proxy. `enabled` is the cluster's to set, or a caller's.
-const KEYS: [&str; 15] = [
-    "liveness",
-    "failure-threshold",
-    "success-threshold",
-    "reset-timeout",
-    "max-reset-timeout",
-    "connect-timeout",
-    "refuse",
-    "recheck",
-    "stall-timeout",
-    "leaky.rate",
-    "leaky.capacity",
-    "leaky.threshold",
-    "rate.failure-percent",
-    "rate.window",
-    "rate.min-calls",
-];
+use super::{
+    keys::{KEYS, PolicyTable, Reach},
+    nearest,
+};
 
 /// A table that sets this one key, whose words may be joined by any of `-`, `_` and `.`.
-pub fn parse(key: &str, value: &str) -> Result<raw::Policy, String> {
+pub fn parse(key: &str, value: &str) -> Result<PolicyTable, String> {
     let plain = |key: &str| key.to_lowercase().replace(['_', '.'], "-");
-    let Some(key) = KEYS.into_iter().find(|known| plain(known) == plain(key)) else {
-        return Err(match nearest(key, KEYS.into_iter().chain(["enabled"])) {
+    let allowed = KEYS.iter().filter(|key| key.reach == Reach::Annotation);
+    let names: Vec<_> = allowed.map(|key| key.name.replace('_', "-")).collect();
+    let Some(key) = names.iter().find(|known| plain(known) == plain(key)) else {
+        // `enabled` opts the Service in, and is read before any of these.
+        return Err(match nearest(key, names.iter().map(String::as_str).chain(["enabled"])) {
             Some(known) => format!("a Service has no such key; did you mean {known}?"),
-            None => format!("a Service has no such key, only enabled, {}", KEYS.join(", ")),
+            None => format!("a Service has no such key, only enabled, {}", names.join(", ")),
         });
     };
     let table = |name: &str, value| -> DeTable<'_> {
@@ -45,6 +34,6 @@ pub fn parse(key: &str, value: &str) -> Result<raw::Policy, String> {
         Some((rule, name)) => table(rule, DeValue::Table(table(name, value))),
         None => table(key, value),
     };
-    raw::Policy::deserialize(Deserializer::from(Spanned::new(0..0, root)))
+    PolicyTable::deserialize(Deserializer::from(Spanned::new(0..0, root)))
         .map_err(|error| error.message().into())
 }

@@ -15,6 +15,9 @@ use super::{ConfigError, nearest, raw, redact};
 /// Tables whose keys are the user's own words, and keep their letter case.
 const NAMED: [&str; 3] = ["upstreams", "overrides", "headers"];
 
+const YAML: &str = "this looks like YAML, and the config is TOML; \
+    for a config of HARP's, docs/migrating.md#harp gives each key's counterpart";
+
 /// Something wrong, or doubtful, at a place in the file.
 #[derive(Clone, Debug)]
 pub struct Problem {
@@ -56,6 +59,17 @@ impl<'a> Document<'a> {
         Ok(raw::File { is_blank, ..file })
     }
 
+    /// Says whether a file that is not TOML is YAML, by its name or its first line of content.
+    fn is_yaml(&self) -> bool {
+        let ending = self.path.and_then(Path::extension).unwrap_or_default();
+        let mut lines = self.text.trim_start_matches('\u{feff}').lines().map(str::trim);
+        let first = lines.find(|line| !line.is_empty() && !line.starts_with('#'));
+        let word = first.and_then(|line| line.split_whitespace().next()).unwrap_or_default();
+        ["yaml", "yml"].iter().any(|yaml| ending.eq_ignore_ascii_case(yaml))
+            || ["---", "%YAML"].contains(&word)
+            || word.ends_with(':')
+    }
+
     fn syntax_problem(&self, error: &toml::de::Error) -> Problem {
         let line =
             error.span().and_then(|span| self.text.lines().nth(self.line_of(span.start) - 1));
@@ -64,6 +78,9 @@ impl<'a> Document<'a> {
         let hint = match stray {
             Some('\0') => "; the file looks like UTF-16, so save it as UTF-8".into(),
             Some(c) => format!("; the line holds {c:?}, so retype it with plain quotes and spaces"),
+            None if self.is_yaml() => {
+                return Problem { span: error.span(), message: YAML.into() };
+            }
             None => String::new(),
         };
         Problem {
@@ -167,6 +184,9 @@ fn reword(message: &str) -> String {
         let unknown = words.next().unwrap_or_default();
         let known: Vec<_> = words.filter(|word| !word.is_empty()).collect();
         return match nearest(unknown, known.iter().copied()) {
+            _ if unknown == "http2" && known.contains(&"protocol") => {
+                "unknown key; to speak HTTP/2, write protocol = \"http2\"".into()
+            }
             Some(key) => format!("unknown key; did you mean {key}?"),
             None => format!("unknown key; the keys here are {}", known.join(", ")),
         };

@@ -1,4 +1,5 @@
-//! Environment variables: those that set global values, and `${NAME}` in the file.
+//! This module reads environment variables. Some set global values, and any can be named as
+//! `${NAME}` in the file. They may be secrets, so they are never printed.
 
 use std::collections::HashMap;
 

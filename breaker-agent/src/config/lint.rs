@@ -1,4 +1,5 @@
-//! Settings that are valid, but cannot have their effect.
+//! This module warns of settings that are valid, but cannot have their effect. It is handed the
+//! resolved config beside the raw file, since only what the user wrote is worth a warning.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -6,7 +7,7 @@ use breaker_core::Liveness;
 
 use super::{
     CgroupChoice, Config, Environment, Host, Location, Scheme, Trust, Upstream, break_on_names,
-    document::Problem, raw,
+    document::Problem, keys::PolicyTable, raw,
 };
 
 /// More would bury the first ones.
@@ -24,8 +25,8 @@ pub fn points_at(location: &Location, listen: SocketAddr) -> bool {
 }
 
 /// `tables` are those that its policies come from. Only what the user wrote is warned about.
-pub fn upstream(upstream: &Upstream, tables: &[&raw::Policy]) -> Vec<String> {
-    let written = |is_set: fn(&raw::Policy) -> bool| tables.iter().any(|table| is_set(table));
+pub fn upstream(upstream: &Upstream, tables: &[&PolicyTable]) -> Vec<String> {
+    let written = |is_set: fn(&PolicyTable) -> bool| tables.iter().any(|table| is_set(table));
     let policies = || upstream.endpoints.iter().map(|endpoint| &endpoint.policy);
     let uses = |rule| policies().any(|policy| policy.liveness == rule);
     let has = |scheme| upstream.endpoints.iter().any(|endpoint| endpoint.location.scheme == scheme);
@@ -162,8 +163,10 @@ pub fn whole(config: &Config, file: &raw::File) -> Vec<Problem> {
         && !kernel.names
         && kernel.never_refuse.names.iter().any(|pattern| pattern.name.starts_with('*'))
     {
-        warnings
-            .push(Problem::at(place, "a name with * matches only learnt names; set names = true"));
+        warnings.push(Problem::at(
+            place,
+            "a name with * matches only learnt names; remove names = false",
+        ));
     }
     if let Some(place) = file
         .kubernetes

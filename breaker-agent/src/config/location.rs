@@ -1,4 +1,5 @@
-//! Where an endpoint is: a URL, or `host:port`.
+//! This module parses where an endpoint is, from a URL or `host:port`. It keeps the credentials
+//! apart from the label, which is all that logs and metrics ever see.
 
 use std::net::IpAddr;
 

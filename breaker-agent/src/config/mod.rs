@@ -1,9 +1,12 @@
-//! The configuration: parsed raw, then resolved into types that cannot be wrong.
+//! This module turns the file, the environment and the flags into a [`Config`]. The file is first
+//! parsed as it is written, and then resolved into types that cannot be wrong. Each error names its
+//! file, line and key.
 
 mod annotation;
 mod document;
 mod environment;
 mod forward_proxy;
+mod keys;
 mod lint;
 mod location;
 mod mirror;
@@ -30,9 +33,10 @@ use std::{
 use breaker_core::{NeverRefuse, Policy};
 pub use environment::Environment;
 use hyper::{HeaderMap, Method, StatusCode};
+pub use keys::{policy_json, policy_text};
 pub use location::{Host, Location, Scheme, redact};
 pub use mirror::{Mirror, Tool};
-pub use origins::{Origins, policy_json};
+pub use origins::Origins;
 pub use policy::Layered;
 pub use trust::{Trust, crypto};
 pub use values::{

@@ -1,14 +1,15 @@
-//! The file as it is written. Every key is optional, and what is checked later keeps its place.
+//! These types are the file as it is written, apart from the policy's keys, which `keys` declares.
+//! Every key is optional, and one that is checked later keeps its place in the file.
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
 
-use breaker_core::{Liveness, Refuse};
 use hyper::{Method, StatusCode};
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::values::{
-    Amount, CgroupChoice, Class, Count, Exemption, OrOff, Protocol, Scalar, Seconds,
+use super::{
+    keys::PolicyTable,
+    values::{Amount, CgroupChoice, Count, Exemption, OrOff, Protocol, Scalar, Seconds},
 };
 
 pub const TABLES: [&str; 6] =
@@ -29,7 +30,7 @@ pub fn list<T: Clone>(key: &List<T>) -> Option<Vec<T>> {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct File {
-    pub circuit_breaker: Policy,
+    pub circuit_breaker: PolicyTable,
     pub upstreams: Named<Box<Upstream>>,
     pub kernel: Kernel,
     pub kubernetes: Kubernetes,
@@ -37,54 +38,6 @@ pub struct File {
     pub limits: Limits,
     #[serde(skip)]
     pub is_blank: bool,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a table of circuit settings")]
-pub struct Policy {
-    pub enabled: Key<bool>,
-    pub observe_only: Key<bool>,
-    pub liveness: Key<Liveness>,
-    pub failure_threshold: Key<Count>,
-    pub success_threshold: Key<Count>,
-    #[serde(alias = "check_after")]
-    pub reset_timeout: Key<Seconds<0>>,
-    pub max_reset_timeout: Key<Seconds<0>>,
-    pub break_on: List<Class>,
-    pub connect_timeout: Key<Seconds>,
-    pub timeout: Key<Seconds>,
-    pub slow_call: Key<Seconds>,
-    pub max_retry_after: Key<Seconds>,
-    pub refuse: Key<Refuse>,
-    pub recheck: Key<bool>,
-    pub stall_timeout: Key<OrOff<Seconds<1_000>>>,
-    pub leaky: Leaky,
-    pub rate: Rate,
-    pub overrides: Named<Policy>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(
-    default,
-    deny_unknown_fields,
-    expecting = "a table such as { rate = 1.0, threshold = 10.0 }"
-)]
-pub struct Leaky {
-    pub rate: Key<Amount>,
-    pub capacity: Key<Amount>,
-    pub threshold: Key<Amount>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(
-    default,
-    deny_unknown_fields,
-    expecting = "a table such as { failure_percent = 50, window = 10 }"
-)]
-pub struct Rate {
-    pub failure_percent: Key<Amount<100>>,
-    pub window: Key<Seconds>,
-    pub min_calls: Key<Count>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -99,7 +52,6 @@ pub struct Upstream {
     pub ca_file: Key<PathBuf>,
     pub cert_file: Key<PathBuf>,
     pub key_file: Key<PathBuf>,
-    pub http2: Key<bool>,
     pub protocol: Key<Protocol>,
     pub retry_budget_percent: Key<Amount<100>>,
     pub max_open_percent: Key<Amount<100>>,

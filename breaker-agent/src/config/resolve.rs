@@ -1,4 +1,5 @@
-//! From the raw file, the environment and the flags to a [`Config`].
+//! This module builds a [`Config`] from the raw file, the environment and the flags. The defaults
+//! of every table but the policy's and the upstreams' are here.
 
 use std::{
     collections::HashMap,
@@ -10,8 +11,8 @@ use std::{
 use breaker_core::{NamePattern, NeverRefuse, Range};
 
 use super::{
-    Admin, Config, ConfigError, DEFAULT_SOCKET, Exemption, Kernel, Kubernetes, Limits, Mode,
-    Source, Token,
+    Admin, CgroupChoice, Config, ConfigError, DEFAULT_SOCKET, Exemption, Kernel, Kubernetes,
+    Limits, Mode, Source, Token,
     document::{Document, Problem},
     lint,
     policy::Layered,
@@ -42,7 +43,7 @@ fn build(
     let upstreams = upstreams::resolve(source, file, &global, warnings)?;
     let in_environment = source.environment.setting(&["BREAKER_OBSERVE_ONLY"])?;
     let config = Config {
-        defaults: global.clone().finish_for_unlisted(),
+        defaults: global.clone().finish(),
         layers: global,
         // Whoever has switched it on in one place is not overruled from the other.
         observe_only: in_environment.is_some_and(|(_, on)| on)
@@ -94,11 +95,17 @@ fn kernel(
     let mut xdp = list(&table.xdp).unwrap_or_default();
     xdp.sort();
     xdp.dedup();
+    let (cgroup, is_job) =
+        (source.cgroup.clone().or(get(&table.cgroup)), source.mode == Mode::Exec);
+    // With nothing listed and nothing discovered, hooks would guard nothing at all.
+    let must_discover = nothing_listed && (is_job || cgroup != Some(CgroupChoice::Off));
+    // Such an exemption matches only learnt names, and without them it would protect nothing.
+    let has_wildcard = never_refuse.names.iter().any(|pattern| pattern.name.starts_with('*'));
     Kernel {
-        cgroup: source.cgroup.clone().or(get(&table.cgroup)),
-        discover: get(&table.discover).unwrap_or(source.mode == Mode::Exec && nothing_listed),
-        names: get(&table.names).unwrap_or(source.mode == Mode::Exec),
-        steer_within_names: source.mode == Mode::Exec,
+        cgroup,
+        discover: get(&table.discover).unwrap_or(must_discover),
+        names: get(&table.names).unwrap_or(is_job || has_wildcard),
+        steer_within_names: is_job,
         never_refuse,
         xdp,
     }
@@ -156,7 +163,7 @@ fn admin(
         webhook: table
             .webhook
             .as_ref()
-            .map(|it| webhook::resolve(it, &source.environment))
+            .map(|url| webhook::resolve(url, &source.environment))
             .transpose()?,
         allowed_hosts: list(&table.allowed_hosts).unwrap_or_default(),
         nora_metrics: get(&table.nora_metrics).unwrap_or(false),

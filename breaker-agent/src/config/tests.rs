@@ -48,16 +48,16 @@ fn thresholds_and_waits(config: &Config) -> Vec<(u32, u64)> {
 }
 
 #[test]
-fn recheck_is_on_for_unlisted_addresses_and_under_exec_unless_it_is_set() {
+fn recheck_is_on_everywhere_unless_it_is_turned_off() {
     let rechecks = |mode, line: &str| {
         let text = format!("{line}\nupstreams.db.endpoints = ['db.example.com:1']");
         let config = source(mode, &[]).parse(&text).unwrap();
         (config.defaults.recheck, config.upstreams[0].endpoints[0].policy.recheck)
     };
-    assert_eq!(rechecks(Mode::Run, ""), (true, false));
+    assert_eq!(rechecks(Mode::Run, ""), (true, true));
     assert_eq!(rechecks(Mode::Exec, ""), (true, true));
     assert_eq!(rechecks(Mode::Exec, "circuit_breaker.recheck = false"), (false, false));
-    assert_eq!(rechecks(Mode::Run, "circuit_breaker.overrides.db.recheck = true"), (true, true));
+    assert_eq!(rechecks(Mode::Run, "circuit_breaker.overrides.db.recheck = false"), (true, false));
 }
 
 #[test]
@@ -338,4 +338,91 @@ fn stall_timeout_is_on_only_for_a_job_and_can_be_turned_off() {
     );
     assert_eq!(limit(Mode::Exec, "[circuit_breaker]\nstall_timeout = ' Off '"), None);
     assert!(error("[circuit_breaker]\nstall_timeout = 0.2").contains("stall_timeout"));
+}
+
+#[test]
+fn with_hooks_and_no_listed_upstream_addresses_are_discovered() {
+    let nora = "[npm]\nproxy = 'https://npm.example.com'\n[circuit_breaker]\nenabled = true\n";
+    let discovers = |more: &str| parse(&format!("{nora}{more}")).kernel.discover;
+    assert!(discovers("") && discovers("[kernel]\ncgroup = 'host'"));
+    assert!(!discovers("[kernel]\ncgroup = 'off'") && !discovers("[kernel]\ndiscover = false"));
+    assert!(!discovers("[circuit_breaker.overrides.'npm:https://npm.example.com']"));
+}
+
+#[test]
+fn a_yaml_file_is_pointed_to_the_page_on_harp() {
+    let harp = "proxy:\n  endpoints:\n    - name: api\n      port: 4000\n";
+    for text in [harp.into(), format!("---\n{harp}"), format!("\u{feff}# HARP\r\n\r\n{harp}")] {
+        assert!(error(&text).contains("docs/migrating.md#harp"), "{}", error(&text));
+    }
+    let named = Source { path: Some("harp.YML".into()), ..Source::default() };
+    assert!(named.parse("- a").unwrap_err().0.starts_with("harp.YML:1: this looks like YAML"));
+    assert!(error("[circuit_breaker]\nenabled: true").contains("not valid TOML"));
+}
+
+#[test]
+fn a_key_named_http2_is_pointed_to_protocol() {
+    let message = error(&format!("{SAMPLE}http2 = true"));
+    assert!(message.starts_with("b.toml:13: upstreams.npm.http2:"), "{message}");
+    assert!(message.ends_with("write protocol = \"http2\""), "{message}");
+}
+
+#[test]
+fn an_exemption_with_a_wildcard_turns_on_the_names_that_it_needs() {
+    let config = parse("kernel.never_refuse = ['*.example.com']");
+    assert!(config.kernel.names && config.warnings.is_empty());
+    assert!(!parse("kernel.never_refuse = ['db.example.com']").kernel.names);
+}
+
+#[test]
+fn a_company_proxy_that_cannot_be_used_is_not_bypassed() {
+    let with = |no_proxy, text: &str| {
+        let variables =
+            [("HTTPS_PROXY", "socks5://u:hunter2@proxy.example.com:1080"), ("NO_PROXY", no_proxy)];
+        source(Mode::Run, &variables).parse(text).map_err(|error| error.0)
+    };
+    for text in [SAMPLE, "admin.webhook = 'https://a.example.com/hook'"] {
+        let message = with("", text).unwrap_err();
+        assert!(message.contains("NO_PROXY") && !message.contains("hunter2"), "{message}");
+        assert!(with("a.example.com", text).is_ok());
+    }
+    assert!(with("", "upstreams.direct.endpoints = ['https://a.example.com']").is_ok());
+}
+
+#[test]
+fn every_key_is_read_layered_shown_and_traced_to_its_origin() {
+    for key in keys::KEYS {
+        let (written, shown) = match key.name {
+            "enabled" => ("true", "true"),
+            "recheck" => ("false", "false"),
+            "liveness" => ("'ignore'", "\"ignore\""),
+            "refuse" => ("'never'", "\"never\""),
+            "break_on" => ("['timeout']", "[\"timeout\"]"),
+            _ => ("47", "47"),
+        };
+        let rule = key.name.split_once('.').map(|(rule, _)| format!("liveness = '{rule}'"));
+        let config = parse(&format!(
+            "[circuit_breaker]\n{}\noverrides.'db:db.example.com:1'.{} = {written}",
+            rule.unwrap_or_default(),
+            key.name
+        ));
+        let Endpoint { policy, origins, .. } = &config.upstreams[0].endpoints[0];
+        let (_, value, origin) =
+            origins.explain(policy).into_iter().find(|(name, ..)| *name == key.name).unwrap();
+        assert_eq!(
+            (value.to_string().trim_end_matches(".0"), origin),
+            (shown, origins::Origin::Endpoint)
+        );
+        assert_eq!(
+            policy_json(policy).pointer(&format!("/{}", key.name.replace('.', "/"))),
+            Some(&value)
+        );
+
+        let annotation = [(key.name, written.trim_matches('\''))];
+        let (annotated, wrong) = config.layers.clone().annotated(annotation.into_iter());
+        let expected =
+            if key.reach == keys::Reach::Annotation { &**policy } else { &config.defaults };
+        assert_eq!(&annotated.finish(), expected, "{}", key.name);
+        assert_eq!(wrong.is_empty(), key.reach == keys::Reach::Annotation);
+    }
 }

@@ -1,4 +1,5 @@
-//! Builds the upstreams from their tables and from the overrides that name them.
+//! This module builds the upstreams from their tables and from the overrides that name them. An
+//! override for `name:url` declares an upstream that has no table, as in NORA.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -17,6 +18,7 @@ use super::{
     Endpoint, Location, Probe, Protocol, Scheme, Source, Upstream,
     document::Problem,
     forward_proxy::ForwardProxy,
+    keys::PolicyTable,
     lint, nearest,
     origins::Origin,
     policy::Layered,
@@ -34,7 +36,7 @@ const MAX_NAME_BYTES: usize = 128;
 #[derive(Default)]
 struct Draft<'a> {
     table: Option<(&'a Spanned<String>, &'a raw::Upstream)>,
-    bare: Option<(&'a Spanned<String>, &'a raw::Policy)>,
+    bare: Option<(&'a Spanned<String>, &'a PolicyTable)>,
     exact: Vec<Exact<'a>>,
 }
 
@@ -43,7 +45,7 @@ struct Exact<'a> {
     key: &'a Spanned<String>,
     name: &'a str,
     location: Location,
-    policy: &'a raw::Policy,
+    policy: &'a PolicyTable,
 }
 
 pub fn resolve(
@@ -55,15 +57,15 @@ pub fn resolve(
     let drafts = gather(source, file)?;
     let mut upstreams = Vec::new();
     let (mut endpoints, usual) = (0, Arc::new(global.clone().finish()));
-    let (mut unused, mut forward_proxy) = (Vec::new(), None);
-    let mut add_forward_proxy = |upstream: &mut Upstream, warnings: &mut Vec<Problem>| {
+    let (mut unused, forward_proxy) = (Vec::new(), ForwardProxy::of(&source.environment));
+    let add_forward_proxy = |upstream: &mut Upstream| {
         let is_dialled = upstream.listen.is_some() || upstream.probe.is_some();
-        let endpoints = upstream.endpoints.iter_mut();
-        for endpoint in endpoints.filter(|it| is_dialled && it.location.scheme == Scheme::Https) {
-            let proxy = forward_proxy
-                .get_or_insert_with(|| ForwardProxy::of(&source.environment, warnings));
-            endpoint.via = proxy.as_ref().and_then(|proxy| proxy.for_endpoint(&endpoint.location));
+        if let Some(proxy) = forward_proxy.as_ref().filter(|_| is_dialled) {
+            for endpoint in &mut upstream.endpoints {
+                endpoint.via = proxy.for_endpoint(&endpoint.location)?;
+            }
         }
+        Ok::<_, &str>(())
     };
     for draft in drafts.values() {
         let place = draft.table.map(|(key, _)| key).or(draft.exact.first().map(|exact| exact.key));
@@ -75,7 +77,7 @@ pub fn resolve(
         // Thousands of upstreams with no override need only one copy of their policy.
         let alike = upstream.endpoints.iter_mut().filter(|it| it.policy == usual);
         alike.for_each(|it| it.policy = usual.clone());
-        add_forward_proxy(&mut upstream, warnings);
+        add_forward_proxy(&mut upstream).map_err(|why| Problem::at(place, why))?;
         endpoints += upstream.endpoints.len();
         if endpoints > MAX_ENDPOINTS {
             return Err(Problem::at(
@@ -105,7 +107,7 @@ pub fn resolve(
             ));
         }
         let mut upstream = mirror.upstream(&source.environment, global).map_err(problem)?;
-        add_forward_proxy(&mut upstream, warnings);
+        add_forward_proxy(&mut upstream).map_err(|why| problem(why.into()))?;
         upstreams.push(Arc::new(upstream));
     }
     upstreams.sort_by(|a, b| a.name.cmp(&b.name));
@@ -229,7 +231,7 @@ fn build(
         access_log: get(&table.access_log).unwrap_or(false),
         steer: get(&table.steer).unwrap_or(false),
         trust: trust::resolve(source, table)?,
-        protocol: protocol(table)?,
+        protocol: get(&table.protocol).unwrap_or(Protocol::Auto),
         probe: table.probe.as_ref().map(|table| probe(source, table).map(Box::new)).transpose()?,
     })
 }
@@ -312,17 +314,6 @@ fn with_policies(
         Endpoint { location: location.into(), via: None, fallback, policy, origins }
     };
     Ok(locations.into_iter().map(endpoint).collect())
-}
-
-/// `http2 = true` is another way to write `protocol = "http2"`.
-fn protocol(table: &raw::Upstream) -> Result<Protocol, Problem> {
-    match (&table.protocol, get(&table.http2)) {
-        (Some(place), Some(_)) => {
-            Err(Problem::at(place, "protocol and http2 are one setting; keep one"))
-        }
-        (_, Some(true)) => Ok(Protocol::Http2),
-        (key, _) => Ok(get(key).unwrap_or(Protocol::Auto)),
-    }
 }
 
 fn probe(source: &Source, table: &raw::Probe) -> Result<Probe, Problem> {

@@ -1,4 +1,5 @@
-//! Single values. Each is parsed from text, so a file, a flag and a variable read alike.
+//! This module holds the types of single values. Each is parsed from text, so a file, a flag and a
+//! variable read alike.
 
 use std::{
     fmt,
@@ -194,6 +195,12 @@ impl<const MIN: u32> FromText for Count<MIN> {
     }
 }
 
+impl<const MIN: u32> From<Count<MIN>> for u32 {
+    fn from(count: Count<MIN>) -> Self {
+        count.0
+    }
+}
+
 /// A number above 0 and at most `MAX`.
 #[derive(Clone, Copy, Debug)]
 pub struct Amount<const MAX: u32 = 1_000_000>(pub f64);
@@ -205,6 +212,12 @@ impl<const MAX: u32> FromText for Amount<MAX> {
 
     fn from_trimmed(text: &str) -> Option<Self> {
         text.parse().ok().filter(|amount| *amount > 0.0 && *amount <= f64::from(MAX)).map(Self)
+    }
+}
+
+impl<const MAX: u32> From<Amount<MAX>> for f64 {
+    fn from(amount: Amount<MAX>) -> Self {
+        amount.0
     }
 }
 
@@ -226,6 +239,24 @@ impl<const MIN_MS: u64> FromText for Seconds<MIN_MS> {
         (Duration::from_millis(MIN_MS)..=LONGEST_DURATION)
             .contains(&duration)
             .then_some(Self(duration))
+    }
+}
+
+impl<const MIN_MS: u64> From<Seconds<MIN_MS>> for Duration {
+    fn from(seconds: Seconds<MIN_MS>) -> Self {
+        seconds.0
+    }
+}
+
+impl<const MIN_MS: u64> From<Seconds<MIN_MS>> for Option<Duration> {
+    fn from(seconds: Seconds<MIN_MS>) -> Self {
+        Some(seconds.0)
+    }
+}
+
+impl<const MIN_MS: u64> From<OrOff<Seconds<MIN_MS>>> for Option<Duration> {
+    fn from(limit: OrOff<Seconds<MIN_MS>>) -> Self {
+        limit.0.map(Duration::from)
     }
 }
 

@@ -29,12 +29,12 @@ pub fn resolve(place: &Spanned<String>, environment: &Environment) -> Result<Web
         let url = url::Url::parse(&text).ok()?;
         let (server, path) = (&url[..url::Position::BeforePath], &url[url::Position::BeforePath..]);
         let server = Location::parse(server, &Environment::default()).ok();
-        let server = server.filter(|it| it.scheme != Scheme::Tcp)?;
-        let via = ForwardProxy::of(environment, &mut Vec::new());
-        let via = via.and_then(|proxy| proxy.for_endpoint(&server));
-        Some(Webhook { path: path.parse().ok()?, server, via })
+        let server = server.filter(|server| server.scheme != Scheme::Tcp)?;
+        Some((server, path.parse().ok()?))
     };
-    parse().ok_or_else(|| {
+    let (server, path) = parse().ok_or_else(|| {
         Problem::at(place, "that is no http or https URL; write \"https://hooks.example.com/path\"")
-    })
+    })?;
+    let via = ForwardProxy::of(environment).map_or(Ok(None), |proxy| proxy.for_endpoint(&server));
+    Ok(Webhook { via: via.map_err(|why| Problem::at(place, why))?, server, path })
 }

@@ -246,7 +246,7 @@ fn opt_in(
     {
         return None;
     }
-    let (origins, policy) = (layers.origins, Arc::new(layers.finish_for_unlisted().for_unlisted()));
+    let (origins, policy) = (layers.origins, Arc::new(layers.finish().for_unlisted()));
     let only_on = spec.is_local.then_some(node);
     let backends = match spec.obstacle.or((!policy.recheck).then_some("recheck is off for it")) {
         Some(why) => Err(why.to_owned()),
