@@ -30,7 +30,7 @@ fn traffic_follows_a_name_that_moves_and_the_old_address_is_released() {
     let lab = Lab::new();
     let (dns, _a, _b) = (Dns::start(), Server::start(A), Server::start(B));
     dns.set(NAME, &["192.0.2.10"]);
-    let agent = lab.agent(&Lab::proxied(&[URL], "reset_timeout = 3600", ""));
+    let agent = lab.agent(&Lab::proxied(&[URL], "reset_timeout = 3600\nrecheck = false", ""));
     let mut client = Http::connect(PROXY);
     assert_eq!(client.request("GET", "/", &[], "").text(), A);
 

@@ -313,10 +313,10 @@ fn expect_continue_is_the_upstreams_to_answer() {
 fn a_gigabyte_passes_each_way_intact_and_is_never_held() {
     const SIZE: usize = 1 << 30;
     let (agent, _server, _lab) = rig("", "");
-    let mut client = Http::connect(PROXY);
     let (mut expected, mut downloaded, mut uploaded) = (Sha256::new(), Sha256::new(), Vec::new());
     pattern(SIZE).for_each(|piece| expected.update(piece));
     let expected = expected.finalize();
+    let mut client = Http::connect(PROXY);
     client.stream("GET", &format!("/bytes/{SIZE}"), std::iter::empty(), |piece| {
         downloaded.update(piece)
     });

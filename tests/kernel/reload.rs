@@ -14,7 +14,7 @@ fn upstreams(tables: &[(&str, &str, &str)]) -> String {
     let tables = tables.iter().map(|(name, at, more)| {
         format!("[upstreams.{name}]\nendpoints = ['http://{at}']\n{more}\n")
     });
-    Lab::policy("reset_timeout = 3600") + &tables.collect::<String>()
+    Lab::policy("reset_timeout = 3600\nrecheck = false") + &tables.collect::<String>()
 }
 
 #[test]
@@ -186,11 +186,8 @@ fn a_config_that_lists_no_upstream_guards_every_address_until_it_lists_one() {
     let nora = "[npm]\nproxy = 'http://192.0.2.10'\n".to_owned()
         + &Lab::policy("connect_timeout = 0.3\nreset_timeout = 3600");
     let agent = lab.agent(&nora);
-    lab.black_hole(A);
-    until("connects are refused", || {
-        lab.fail(A, 1);
-        agent.addresses().iter().any(|address| address["state"] == "open")
-    });
+    lab.fail(A, 3);
+    agent.await_address(A, "open");
     assert_eq!(lab.dial(A), Dial::Refused);
     agent.reload(&upstreams(&[("b", B, "")]));
     lab.heal(A);

@@ -111,10 +111,14 @@ pub fn upstream(upstream: &Upstream, tables: &[&PolicyTable]) -> Vec<String> {
 fn steering(upstream: &Upstream) -> Option<String> {
     let first = &upstream.endpoints.first()?.location;
     let differing = |differs: fn(&Location, &Location) -> bool| {
-        upstream.endpoints.iter().map(|it| &it.location).find(|other| differs(first, other))
+        upstream
+            .endpoints
+            .iter()
+            .map(|endpoint| &endpoint.location)
+            .find(|other| differs(first, other))
     };
-    fn speaks_tls(it: &Location) -> bool {
-        it.scheme == Scheme::Https || (it.scheme == Scheme::Tcp && it.port == 443)
+    fn speaks_tls(location: &Location) -> bool {
+        location.scheme == Scheme::Https || (location.scheme == Scheme::Tcp && location.port == 443)
     }
     let (other, why) = if let Some(other) = differing(|a, b| speaks_tls(a) != speaks_tls(b)) {
         (
@@ -140,7 +144,9 @@ fn steering(upstream: &Upstream) -> Option<String> {
 pub fn switch(config: &Config, environment: &Environment) -> Option<Problem> {
     let (variable, enabled) =
         environment.setting::<bool>(&["BREAKER_ENABLED", "NORA_CB_ENABLED"]).ok()??;
-    let enforces = |it: &&Arc<Upstream>| it.endpoints.iter().any(|it| it.policy.enabled);
+    let enforces = |upstream: &&Arc<Upstream>| {
+        upstream.endpoints.iter().any(|endpoint| endpoint.policy.enabled)
+    };
     let upstream = config.upstreams.iter().find(enforces).map(Arc::as_ref);
     upstream.filter(|_| !enabled && !config.observe_only).map(|Upstream { name, .. }| {
         Problem::anywhere(format!(

@@ -260,7 +260,7 @@ impl Config {
 
     /// Whether any address's silence is a reason to dial it.
     pub fn watches_silence(&self) -> bool {
-        self.kernel.discover || self.endpoints().any(|it| it.policy.break_on.silence)
+        self.kernel.discover || self.endpoints().any(|endpoint| endpoint.policy.break_on.silence)
     }
 
     /// Whether any established connection may be cut for having stalled.

@@ -120,7 +120,8 @@ impl Layered {
     ) -> (Self, Vec<(&'a str, String)>) {
         let mut take = |key: &str, value| {
             let table = annotation::parse(key, value)?;
-            self = self.clone().with(&table, Origin::Annotation).map_err(|it| it.message)?;
+            self =
+                self.clone().with(&table, Origin::Annotation).map_err(|problem| problem.message)?;
             Ok::<_, String>(())
         };
         // A bucket's capacity is checked against its threshold, whichever of the two comes first.

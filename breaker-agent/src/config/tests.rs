@@ -62,7 +62,7 @@ fn recheck_is_on_everywhere_unless_it_is_turned_off() {
 
 #[test]
 fn a_duration_may_have_several_terms_and_no_sum_of_them_panics() {
-    let seconds = |text| Seconds::<0>::from_text(text).ok().map(|it| it.0.as_secs_f64());
+    let seconds = |text| Seconds::<0>::from_text(text).ok().map(|seconds| seconds.0.as_secs_f64());
     assert_eq!(["1h 1m1.5s", "2 min 500 ms"].map(seconds), [Some(3661.5), Some(120.5)]);
     for text in ["18446744073709551615s 1000ms", "18446744073709551615.5s 0.5s", "2y", "1m 5", "m"]
     {

@@ -75,8 +75,8 @@ pub fn resolve(
         };
         let mut upstream = build(source, draft, place, global)?;
         // Thousands of upstreams with no override need only one copy of their policy.
-        let alike = upstream.endpoints.iter_mut().filter(|it| it.policy == usual);
-        alike.for_each(|it| it.policy = usual.clone());
+        let alike = upstream.endpoints.iter_mut().filter(|endpoint| endpoint.policy == usual);
+        alike.for_each(|endpoint| endpoint.policy = usual.clone());
         add_forward_proxy(&mut upstream).map_err(|why| Problem::at(place, why))?;
         endpoints += upstream.endpoints.len();
         if endpoints > MAX_ENDPOINTS {
@@ -101,7 +101,7 @@ pub fn resolve(
     for mirror in &source.mirrors {
         let name = mirror.tool.name();
         let problem = |why: String| Problem::anywhere(format!("--mirror {name}: {why}"));
-        if upstreams.iter().any(|it| it.name.eq_ignore_ascii_case(name)) {
+        if upstreams.iter().any(|upstream| upstream.name.eq_ignore_ascii_case(name)) {
             return Err(problem(
                 "an upstream has this name already; give all its URLs in one place".into(),
             ));
@@ -207,7 +207,7 @@ fn build(
         Some(_) => listed_locations(source, place, table)?,
         None => draft.exact.iter().map(|exact| (exact.location.clone(), false)).collect(),
     };
-    if let Some(steer) = table.steer.as_ref().filter(|it| it.get_ref().0)
+    if let Some(steer) = table.steer.as_ref().filter(|steer| steer.get_ref().0)
         && locations.len() > MAX_STEERED_ENDPOINTS
     {
         let message = format!(
