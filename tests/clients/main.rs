@@ -3,5 +3,5 @@
 mod grpc;
 mod languages;
 mod mirrors;
-mod paths;
+mod pipelines;
 mod protocols;

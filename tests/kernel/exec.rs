@@ -306,3 +306,20 @@ fn a_token_in_an_endpoints_path_is_in_no_log_line_report_or_error() {
     }
     assert_contains!(job(Lab::proxied(&[&url, &url], "", ""), "text"), "http://192.0.2.10 is");
 }
+
+#[test]
+fn with_observe_nothing_is_stopped_and_the_report_says_what_would_have_been() {
+    let lab = Lab::new();
+    let _server = Server::start(A);
+    lab.black_hole(A);
+    let job = format!("for i in 1 2 3 4 5; do curl -sm 0.7 {A}; echo $?; done; env | grep OBSERVE");
+    let mut command = lab.as_plain_user(true);
+    command.args(["BREAKER_THRESHOLD=2", "GITHUB_ACTIONS=true"]).arg(&lab.binary);
+    let (_, output, errors) =
+        run(command.args(["exec", "--observe", "--report", "out.json", "sh", "-c", &job]));
+    assert_eq!(output, "28\n".repeat(5), "{errors}");
+    assert_contains!(errors, format!("\n::warning title=breaker-agent::{A} failed at "));
+    assert_contains!(errors, "; would have refused ");
+    let report = crate::reports::read(&lab, "out.json");
+    assert_eq!((&report["observe_only"], &report["outage"]), (&true.into(), &true.into()));
+}

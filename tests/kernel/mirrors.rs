@@ -1,69 +1,146 @@
 //! `exec --mirror`, and ports that the kernel chooses.
 
+use std::process::Command;
+
 use breaker_tests::*;
+use serde_json::json;
 
-use crate::{A, B, reports};
+use crate::{A, B, C, reports};
 
-fn with_mirror(lab: &Lab, mirror: &str, script: &str) -> (i32, String, String) {
-    let flags = ["exec", "--report", "out.json", "--mirror", mirror, "sh", "-ec", script];
-    run(lab.launch(Launch::Root).args(flags))
+fn with_mirror(lab: &Lab, mirror: &str, script: &str) -> Command {
+    let mut command = lab.launch(Launch::Root);
+    command.args(["exec", "--report", "out.json", "--report", "out.md", "--mirror", mirror]);
+    command.args(["sh", "-ec", script]);
+    command
+}
+
+/// The index that pip is given, and standard error.
+fn choose(lab: &Lab, urls: &str, variables: &[(&str, &str)]) -> (String, String) {
+    let mut command = with_mirror(lab, &format!(" PIP = {urls} "), "printenv PIP_INDEX_URL");
+    let (code, output, errors) = run(command.envs(variables.iter().copied()));
+    assert_eq!(code, 0, "{errors}");
+    (output.trim().into(), errors)
 }
 
 #[test]
-fn only_the_first_request_waits_for_a_dead_mirror_and_it_is_used_again_when_it_is_back() {
+fn a_first_mirror_that_answers_costs_one_request_and_is_given_as_it_was_typed() {
     let lab = Lab::new();
-    let _servers = [A, B].map(Server::start);
+    let first = Server::start(A);
+    let _second = Server::start(B);
+    let url = format!("http://me:secret@{A}/py/simple/");
+    for status in [200, 302, 401, 404] {
+        first.answer(status);
+        assert_eq!(choose(&lab, &format!("{url},http://{B}"), &[]), (url.clone(), String::new()));
+        let [seen] = &first.take_seen()[..] else { panic!("it was not asked once") };
+        assert_eq!(
+            (&*seen.target, seen.header("authorization")),
+            ("/py/simple/", "Basic bWU6c2VjcmV0")
+        );
+    }
+    assert_eq!((choose(&lab, &url, &[]).0, first.requests()), (url, 0), "a lone one is not asked");
+}
+
+#[test]
+fn a_mirror_that_is_dark_hung_closed_or_failing_is_passed_over_and_no_token_is_told() {
+    let lab = Lab::new();
+    let (first, _third) = (Server::start(A), Server::start(C));
+    let urls = [A, B, C].map(|at| format!("http://me:SECRET@{at}/tok_SECRET_1"));
+    let passes_over = |cause: &str| {
+        let (chosen, errors) = choose(&lab, &urls.join(","), &[]);
+        assert_eq!(chosen, urls[2]);
+        assert_contains!(errors, "pip uses http://192.0.2.12, the first of its mirrors that works");
+        let report = reports::read(&lab, "out.json");
+        let skipped = json!([
+            {"url": "http://192.0.2.10", "cause": cause},
+            {"url": "http://192.0.2.11", "cause": "connection refused"},
+        ]);
+        assert_eq!(
+            (&report["mirrors"][0]["skipped"], &report["outage"]),
+            (&skipped, &json!(false))
+        );
+        let told = errors + &sh(&format!("cat {}.*", lab.path("out").display()));
+        assert!(!told.contains("SECRET"), "{told}");
+    };
+    for status in [429, 503] {
+        first.answer(status);
+        passes_over(&format!("HTTP {status}"));
+    }
+    first.hang();
+    passes_over("no answer within 2s");
     lab.black_hole(A);
-    let script = "for i in $(seq 12); do curl -s $GOPROXY/x; echo; done
-        nft flush ruleset; for i in $(seq 100); do curl -s $GOPROXY/x | grep 0.2.10 && exit; sleep 0.1; done";
-    let (code, output, errors) = with_mirror(&lab, &format!("go=http://{A},http://{B}"), script);
-    assert_eq!((code, output), (0, format!("{B}\n").repeat(12) + A + "\n"));
-    let failed = &reports::read(&lab, "out.json")["upstreams"][0];
-    assert_eq!((&failed["name"], &failed["failures"]), (&"go".into(), &1.into()));
-    assert_contains!(errors, "requests to a fallback; called by curl");
+    passes_over("no answer within 2s");
 }
 
 #[test]
-fn a_job_gets_the_variables_and_its_other_connections_are_still_guarded() {
+fn if_no_mirror_works_the_first_is_kept() {
     let lab = Lab::new();
-    let server = Server::start(A);
-    lab.black_hole(B);
-    let script = format!(
-        "curl -su me:mine $PIP_INDEX_URL/demo/ >/dev/null; echo ${{PIP_INDEX_URL##*[0-9]}}; test $BREAKER_PROXY_PIP = $PIP_INDEX_URL
-         for i in 1 2 3 4 5 6; do curl -sm 0.7 {B} || echo $?; sleep 0.1; done | tail -1"
-    );
-    let (_, output, errors) =
-        with_mirror(&lab, &format!(" PIP = http://me:secret@{A}/py/simple/ "), &script);
-    assert_eq!(output, "/py/simple\n7\n", "{errors}");
-    let seen = server.last();
-    assert_eq!((seen.target.as_str(), seen.header("x-forwarded-host")), ("/py/simple/demo/", ""));
-    assert!(!errors.contains("secret"));
+    let (chosen, errors) = choose(&lab, &format!("http://{A},http://{B}"), &[]);
+    assert_eq!(chosen, format!("http://{A}"));
+    assert_contains!(errors, "since none of its mirrors works");
 }
 
 #[test]
-fn a_lockfile_that_took_our_port_names_the_first_mirror_afterwards() {
+fn a_variable_in_a_url_is_filled_in_and_a_password_is_encoded() {
     let lab = Lab::new();
-    let script = "mkdir app; echo --index-url $PIP_INDEX_URL > requirements-dev.txt
-        echo ${PIP_INDEX_URL%/*}/files/a.whl > app/pylock.toml; echo $PIP_INDEX_URL > notes";
-    with_mirror(&lab, "pip=https://me:secret@a.example.com/py/simple", script);
-    let read = |name| std::fs::read_to_string(lab.path(name)).unwrap();
-    assert_eq!(read("requirements-dev.txt"), "--index-url https://a.example.com/py/simple\n");
-    assert_eq!(read("app/pylock.toml"), "https://a.example.com/py/files/a.whl\n");
-    assert_contains!(read("notes"), "127.0.0.1");
+    let url = "http://ci:${TOKEN}@192.0.2.10/${TEAM}/simple/";
+    let (chosen, _) = choose(&lab, url, &[("TOKEN", "a/b@c_d"), ("TEAM", "web")]);
+    assert_eq!(chosen, "http://ci:a%2Fb%40c_d@192.0.2.10/web/simple/");
 }
 
 #[test]
-fn a_wrong_mirror_is_named_without_its_password_and_the_job_does_not_run() {
+fn a_mirror_whose_authority_only_the_tool_knows_is_asked_without_its_secrets() {
+    let lab = Lab::new();
+    let authority = Authority::new();
+    let first = Server::start_with("192.0.2.10:443", Some(authority.acceptor("192.0.2.10", &[])));
+    let _second = Server::start(B);
+    let url = "https://me:secret@192.0.2.10/token";
+    let chosen = |variables| choose(&lab, &format!("{url},http://{B}"), variables).0;
+    assert_eq!(chosen(&[]), url);
+    assert_eq!((&*first.last().target, first.last().header("authorization")), ("/", ""));
+    let trusted = lab.write("ca.pem", authority.pem());
+    let variables = [("SSL_CERT_FILE", trusted.to_str().unwrap())];
+    assert_eq!((chosen(&variables), first.last().target), (url.into(), "/token/".into()));
+    first.answer(503);
+    assert_eq!(chosen(&[]), format!("http://{B}"));
+}
+
+#[test]
+fn a_mirror_is_asked_through_the_companys_proxy() {
+    let lab = Lab::new();
+    let (proxy, _second) = (Server::start(C), Server::start(B));
+    let variables = [("http_proxy", proxy.url.as_str()), ("no_proxy", "192.0.2.11")];
+    let urls = format!("http://a.example.com/simple,http://{B}");
+    assert_eq!(choose(&lab, &urls, &variables).0, "http://a.example.com/simple");
+    assert_eq!(proxy.last().target, "http://a.example.com/simple/");
+    proxy.answer(502);
+    assert_eq!(choose(&lab, &urls, &variables).0, format!("http://{B}"));
+}
+
+#[test]
+fn go_gets_the_chosen_mirror_and_those_after_it_to_fail_over_to() {
+    let lab = Lab::new();
+    let _server = Server::start(B);
+    let mirror = format!("go=http://{A},http://{B},http://{C}");
+    let output = succeed(&mut with_mirror(&lab, &mirror, "printenv GOPROXY"));
+    assert_eq!(output, format!("http://{B}|http://{C}\n"));
+}
+
+#[test]
+fn a_wrong_mirror_is_named_without_its_secrets_and_the_job_does_not_run() {
     let lab = Lab::new();
     for (mirror, complaint) in [
         ("http://me:secret@a.example.com", "the tool is missing"),
+        ("http://a.example.com/secret?a=b", "the tool is pip"),
         ("cargo=http://me:secret@a.example.com", "cargo has no variable"),
-        ("maven=http://me:secret@a.example.com", "the tool is pip"),
         ("npm=ftp://me:secret@a.example.com", "only http and https"),
+        ("npm=http://a.example.com,b.example.com/secret", "URL 2 of npm: a mirror is an http"),
+        ("npm=http://a.example.com/a secret?", "has no query"),
+        ("npm=http://a.example.com/secret,http://a.example.com/secret/", "listed twice"),
+        ("npm=http://a.example.com/secret/${UNSET}", "UNSET is not set"),
         ("npm=", "there is no URL"),
     ] {
-        let (code, output, errors) = with_mirror(&lab, mirror, "echo ran");
-        assert_eq!((code, output.as_str(), errors.contains("secret")), (2, "", false));
+        let (code, output, errors) = run(&mut with_mirror(&lab, mirror, "echo ran"));
+        assert_eq!((code, output.as_str(), errors.contains("secret")), (2, "", false), "{errors}");
         assert_contains!(errors, complaint);
     }
 }

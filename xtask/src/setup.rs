@@ -31,6 +31,7 @@ const PROGRAMS: &[(&str, &str)] = &[
     ("xz-utils", "xz"),
     ("kmod", "depmod"),
     ("golang-go", "go"),
+    ("maven", "mvn"),
 ];
 
 /// The words to put before a command, and before its `NAME=value`s, to run it as root.

@@ -14,7 +14,7 @@ const THREADS: &str = "6";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// curl, pip, npm, Go, cargo, skopeo, nghttp2, gRPC, Python, Node and Java, with nginx and a registry
+    /// curl, the package managers, skopeo, nghttp2, gRPC, Python, Node and Java, with nginx and a registry
     #[arg(long)]
     clients: bool,
     /// The dashboard, in headless Chromium, with an accessibility check
@@ -83,12 +83,13 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
             "default-jdk-headless",
             "docker-registry",
             "golang-go",
+            "maven",
             "nghttp2-client",
             "python3-grpcio",
             "skopeo",
         ];
         setup::packages(sh, &[setup::CLIENTS, &more].concat())?;
-        suite("clients", "2", &agent, &[])?;
+        suite("clients", "2", &agent, &package_managers(sh)?)?;
     }
     if all || browser {
         setup::packages(sh, &["chromium", "chromium-driver", "fonts-dejavu-core"])?;
@@ -154,4 +155,18 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+/// Installs those that Debian lacks, and returns the variables by which the tests find them.
+fn package_managers(sh: &Shell) -> Result<Vec<String>> {
+    let conda = setup::conda(sh, "package-managers", "bin/conda", &["conda", "uv"])?;
+    let wanted = ["npm@11.19.1", "pnpm@10.34.10", "yarn@1.22.22", "@yarnpkg/cli-dist@4.19.0"];
+    let modules = setup::node_modules(sh, &wanted)?;
+    let (conda, modules) = (conda.display(), modules.display());
+    Ok(vec![
+        format!("TOOLS={conda}/bin:{modules}/.bin"),
+        format!("NPM_11={modules}/npm/bin/npm-cli.js"),
+        format!("YARN_1={modules}/yarn/bin/yarn.js"),
+        format!("YARN_4={modules}/@yarnpkg/cli-dist/bin/yarn.js"),
+    ])
 }

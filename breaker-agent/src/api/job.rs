@@ -10,12 +10,29 @@ pub struct JobReport {
     /// Of this format. It rises only if a field goes or changes its meaning.
     pub version: u32,
     pub started: String,
+    /// While the job runs, when the report was last written.
     pub ended: String,
-    /// As a shell shows it.
-    pub exit_code: u8,
-    /// Whether the hooks were on the job, and why not if they were meant to be.
-    pub guarded: bool,
+    /// As a shell shows it. There is none while the job runs, and so none if `exec` was killed.
+    pub exit_code: Option<u8>,
+    /// Why the hooks were not on the job, if they were meant to be.
     pub problem: Option<String>,
+    #[serde(default)]
+    pub observe_only: bool,
+    /// These, and the mirrors, are of the latest run.
+    #[serde(flatten)]
+    pub findings: Findings,
+    #[serde(default)]
+    pub mirrors: Vec<ChosenMirror>,
+    /// With `--retry`, every run that has ended.
+    #[serde(default)]
+    pub runs: Vec<Run>,
+}
+
+/// What the agent has seen of one run of a job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Findings {
+    /// Whether the hooks were on the job.
+    pub guarded: bool,
     pub saw_connection: bool,
     /// Whether any upstream's circuit opened, or its callers were refused, freed or sent elsewhere.
     pub outage: bool,
@@ -25,7 +42,34 @@ pub struct JobReport {
     pub truncated: bool,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub started: String,
+    pub ended: String,
+    pub exit_code: u8,
+    #[serde(flatten)]
+    pub findings: Findings,
+    pub mirrors: Vec<ChosenMirror>,
+}
+
+/// Where `--mirror` pointed one tool. Each URL is a scheme, a host and a port alone.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ChosenMirror {
+    pub tool: String,
+    pub url: String,
+    /// It is false if every mirror was ruled out, and so the first was kept.
+    pub works: bool,
+    /// Those that were ruled out.
+    pub skipped: Vec<SkippedMirror>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SkippedMirror {
+    pub url: String,
+    pub cause: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct FailedUpstream {
     /// From the config or `--mirror`, or else as it was looked up, or else its address.
     pub name: String,
@@ -44,6 +88,9 @@ pub struct FailedUpstream {
     pub refused: u64,
     pub freed: u64,
     pub steered: u64,
+    /// Connections that were let by only because the agent was not enforcing.
+    #[serde(default)]
+    pub would_refuse: u64,
     /// Requests to its proxy port.
     pub rejected: u64,
     pub retried: u64,
@@ -59,7 +106,7 @@ impl FailedUpstream {
     }
 }
 
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Program {
     pub command: String,
     /// Of the last process in which it called.

@@ -12,13 +12,13 @@ use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use crate::{
     api::Forced,
     bpf::selfcheck,
-    config::{CgroupChoice, Environment, Exemption, FromText, Mirror, Mode, Seconds, Source},
+    config::{CgroupChoice, Environment, Exemption, FromText, Mode, Seconds, Source},
     logging,
 };
 
 /// The hidden subcommand that `exec` starts beside its job.
 pub const SIGNAL_HELPER: &str = "signal-helper";
-/// The hidden subcommand that `exec` starts with sudo, if it lacks privileges itself.
+/// The hidden subcommand that `exec` starts to run the agent in another process, as under sudo.
 pub const GUARD_HELPER: &str = "guard-helper";
 
 /// The user asked for something that cannot be meant. It exits with 2, like a wrong config.
@@ -77,7 +77,7 @@ Examples:
 Examples:
   breaker-agent exec -- make                                Guard whatever it connects to
   breaker-agent exec --best-effort --report outages.md -- make
-  breaker-agent exec --mirror npm=https://a.example.com/npm,https://b.example.com -- npm ci
+  breaker-agent exec --retry 2 --mirror npm=https://a.example.com/npm,https://b.example.com -- npm ci
 
 Without privileges it calls sudo for the hooks alone. The command runs as you, in your environment.")]
     Exec(Exec),
@@ -149,9 +149,18 @@ pub struct Exec {
     /// Write what failed to this file: JSON, or Markdown if it ends in .md. It may be repeated
     #[arg(long = "report", value_name = "FILE")]
     pub reports: Vec<PathBuf>,
-    /// Point pip, uv, npm, go or a VARIABLE at the first URL, with the rest as fallback. It may be repeated
+    /// Point a tool at the first of these URLs that works. The tool is pip, uv, npm, pnpm, yarn, go,
+    /// conda, maven, or a VARIABLE that takes a URL. It may be repeated
+    // They stay text here, since clap would repeat their credentials in a complaint.
     #[arg(long = "mirror", value_name = "TOOL=URL[,URL...]")]
-    mirrors: Vec<String>,
+    pub mirrors: Vec<String>,
+    /// Run the command again, up to N times, if it failed during an outage. Each time it first waits
+    /// for the upstream or another mirror
+    #[arg(long, value_name = "N", default_value = "0", value_parser = clap::value_parser!(u8).range(..=100))]
+    pub retry: u8,
+    /// Report what failed and what would have been refused, and stop nothing
+    #[arg(long)]
+    observe: bool,
     /// If the hooks cannot be attached, warn and run the command unguarded
     #[arg(long)]
     pub best_effort: bool,
@@ -167,12 +176,15 @@ pub struct Exec {
 }
 
 impl Exec {
-    /// The mirrors are parsed here, since clap would repeat their credentials in its complaint.
-    pub fn source(&self, global: &Global, environment: Environment) -> anyhow::Result<Source> {
-        let mirrors = self.mirrors.iter().map(|text| Mirror::from_text(text));
-        let mirrors = mirrors.collect::<Result<_, _>>();
-        let mirrors = mirrors.map_err(|why| UsageError(format!("--mirror: {why}")))?;
-        Ok(Source { mirrors, environment, ..self.options.source(global, Mode::Exec)? })
+    /// Where the job's config comes from. `variables` are the launcher's.
+    pub fn source(
+        &self,
+        global: &Global,
+        mut variables: Vec<(String, String)>,
+    ) -> anyhow::Result<Source> {
+        variables.extend(self.observe.then(|| ("BREAKER_OBSERVE_ONLY".into(), "true".into())));
+        let environment = variables.into_iter().collect();
+        Ok(Source { environment, ..self.options.source(global, Mode::Exec)? })
     }
 }
 

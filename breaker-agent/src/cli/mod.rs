@@ -80,7 +80,7 @@ fn dispatch(Cli { global, command }: Cli) -> Result<ExitCode> {
         }
         Command::Man { folder: Some(folder) } => clap_mangen::generate_to(Cli::command(), folder)?,
         Command::SignalHelper => exec::signals::serve_as_helper()?,
-        Command::GuardHelper => exec::sudo::serve_as_helper().map_err(without_secrets)?,
+        Command::GuardHelper => exec::helper::serve_as_helper().map_err(without_secrets)?,
         Command::SelfCheck => return Ok(selfcheck::dial().into()),
     }
     Ok(ExitCode::SUCCESS)

@@ -24,6 +24,6 @@ pub use failure::Failure;
 pub use metered::{Drain, Meter, Metered, Peer};
 pub use name::{Answer, Name};
 pub use ping::Pinger;
-pub use post::{AGENT, post};
+pub use post::{AGENT, get, post};
 pub use sender::Sender;
 pub use tls::{Offer, client_hello};

@@ -95,6 +95,7 @@ fn describe(
         refused: tally.refused,
         freed: tally.freed,
         steered: tally.steered,
+        would_refuse: tally.would_refuse,
         rejected: proxy.map_or(0, |it| it.stops.proxy.stopped.load(Relaxed)),
         retried: proxy.map_or(0, |it| it.retries.load(Relaxed)),
         fallback: proxy.map_or(0, |it| it.by_fallback.load(Relaxed)),

@@ -1,18 +1,21 @@
 //! An agent that lasts for one job, and the cgroup that is made for that job.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::{self, Write},
+    net::SocketAddr,
     path::PathBuf,
     pin::pin,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
+use tokio::time::{Instant, sleep_until};
 
-use super::mirrors::Ports;
 use crate::{
     agent::Agent,
-    api::JobReport,
+    api::Findings,
     bpf::{
         Scratch, cgroup,
         limits::{self, Limits},
@@ -22,6 +25,12 @@ use crate::{
     config::{CgroupChoice, Config, Source},
     observe,
 };
+
+/// How often the findings are looked at for news, and so how far a report on disk may lag.
+const NEWS_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The proxy's ports, by the upstream's name.
+pub type Ports = BTreeMap<String, SocketAddr>;
 
 pub enum Place {
     /// The job's cgroup, and the one that the hooks go on.
@@ -125,28 +134,40 @@ impl Guard {
         listed.filter_map(|it| Some((it.config.name.clone(), it.upstream.port()?))).collect()
     }
 
-    /// Keeps the agent going until `job` ends. The report has all but the job's own times and status.
-    pub async fn during<T>(&mut self, job: impl Future<Output = T>) -> (T, JobReport) {
-        let mut job = pin!(job);
+    /// Keeps the agent going until `job` ends, and returns the final findings. `on_news` gets them
+    /// before the job is first polled, and whenever they have changed.
+    pub async fn during<T>(
+        &mut self,
+        job: impl Future<Output = T>,
+        mut on_news: impl FnMut(Findings),
+    ) -> (T, Findings) {
+        let (mut job, mut told) = (pin!(job), None);
         loop {
-            tokio::select! {
-                result = &mut job => return (result, self.report().await),
-                chore = self.agent.next_chore() => self.agent.attend(chore).await,
+            let findings = self.findings().await;
+            if told.replace(findings.clone()).as_ref() != Some(&findings) {
+                on_news(findings);
+            }
+            let due = Instant::now() + NEWS_INTERVAL;
+            loop {
+                tokio::select! {
+                    result = &mut job => return (result, self.findings().await),
+                    chore = self.agent.next_chore() => self.agent.attend(chore).await,
+                    () = sleep_until(due) => break,
+                }
             }
         }
     }
 
-    async fn report(&self) -> JobReport {
+    async fn findings(&self) -> Findings {
         let snapshot = self.agent.snapshot().await;
         let upstreams = observe::failed_upstreams(&snapshot);
         let hooks_saw_one = snapshot.kernel.as_ref().is_some_and(|it| it.vitals.saw_connect != 0);
-        JobReport {
+        Findings {
             guarded: matches!(self.place, Place::Guarded(..)),
             saw_connection: hooks_saw_one || self.agent.proxy_saw_connection(),
             outage: upstreams.iter().any(|it| it.is_outage()),
             truncated: snapshot.incidents.is_incomplete,
             upstreams,
-            ..JobReport::default()
         }
     }
 }

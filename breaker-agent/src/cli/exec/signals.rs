@@ -8,10 +8,12 @@
 use std::{
     io::{self, Read, Write, stdin, stdout},
     os::{
-        fd::OwnedFd,
+        fd::{AsFd, OwnedFd},
         unix::{net::UnixStream, process::CommandExt},
     },
-    process::{Child, Command, Stdio},
+    process::{Child, Command, ExitStatus, Stdio},
+    sync::{Arc, Mutex, MutexGuard},
+    thread::JoinHandle,
     time::Duration,
 };
 
@@ -33,12 +35,42 @@ const HELPER_TIMEOUT: Duration = Duration::from_secs(2);
 const NOT_PASSED_ON: [Signal; 4] =
     [Signal::SIGCHLD, Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU];
 
+/// These ask a job to end.
+const END_REQUESTS: [Signal; 4] =
+    [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
+/// How often signals are looked for while no job runs.
+const IDLE_POLL: Duration = Duration::from_millis(50);
+
 pub struct Signals {
     /// The mask that we were started with, which the job is to have too.
     pub inherited_mask: SigSet,
+    /// While a job runs, the thread that passes signals on holds the lock.
+    inbox: Arc<Mutex<Inbox>>,
+}
+
+struct Inbox {
     received: SignalFd,
     /// `None` once the helper has failed to answer.
     helper: Option<UnixStream>,
+    /// The first of [`END_REQUESTS`] that came.
+    end_request: Option<i32>,
+}
+
+/// A job, and the thread that passes signals on to it until `stop` is closed.
+pub struct Running {
+    child: tokio::process::Child,
+    relay: JoinHandle<()>,
+    stop: UnixStream,
+}
+
+impl Running {
+    /// Waits for the job's end.
+    pub async fn wait(mut self) -> io::Result<ExitStatus> {
+        let status = self.child.wait().await;
+        drop(self.stop);
+        _ = self.relay.join();
+        status
+    }
 }
 
 impl Signals {
@@ -59,41 +91,77 @@ impl Signals {
         let signal_mask = Some(SigSet::all());
         sys::ChildSetup { signal_mask, dies_with: Some(Pid::this()), ..Default::default() }
             .apply_to(&mut command);
-        Ok((Self { inherited_mask, received, helper: Some(ours) }, command.spawn()?))
+        let inbox = Mutex::new(Inbox { received, helper: Some(ours), end_request: None }).into();
+        Ok((Self { inherited_mask, inbox }, command.spawn()?))
     }
 
     /// Starts the job, and from then on passes signals on from a thread of their own.
-    pub fn spawn(mut self, command: Command) -> io::Result<tokio::process::Child> {
+    pub fn spawn(&self, command: Command) -> io::Result<Running> {
         // The job was not in the group yet when these came.
-        let early: Vec<_> = std::iter::from_fn(|| self.next()).collect();
+        let early: Vec<_> = std::iter::from_fn(|| lock(&self.inbox).next()).collect();
+        let ((stop, stopped), inbox) = (UnixStream::pair()?, self.inbox.clone());
         let child = tokio::process::Command::from(command).spawn()?;
         let job = Pid::from_raw(child.id().ok_or(io::ErrorKind::NotFound)? as i32);
-        std::thread::Builder::new().name("signals".into()).spawn(move || {
+        let relay = std::thread::Builder::new().name("signals".into()).spawn(move || {
+            let mut inbox = lock(&inbox);
             for signal in early {
                 sys::send_signal(job, signal.into());
-                self.reached_the_group(signal);
+                inbox.reached_the_group(signal);
             }
-            self.pass_on(job);
+            inbox.pass_on(job, &stopped);
         })?;
-        Ok(child)
+        Ok(Running { child, relay, stop })
     }
 
-    fn pass_on(&mut self, job: Pid) {
+    /// The signal that has asked the job to end, if any has. Call it only while no job runs.
+    pub fn end_request(&self) -> Option<i32> {
+        let mut inbox = lock(&self.inbox);
+        while let Some(signal) = inbox.next() {
+            // The helper must not keep its copy, and take it for one of the next run's.
+            inbox.reached_the_group(signal);
+        }
+        inbox.end_request
+    }
+
+    /// Waits for an [`end_request`](Self::end_request).
+    pub async fn await_end(&self) -> i32 {
         loop {
+            match self.end_request() {
+                Some(signal) => return signal,
+                None => tokio::time::sleep(IDLE_POLL).await,
+            }
+        }
+    }
+}
+
+fn lock(inbox: &Mutex<Inbox>) -> MutexGuard<'_, Inbox> {
+    inbox.lock().expect("a panic ends the process")
+}
+
+impl Inbox {
+    fn pass_on(&mut self, job: Pid, stopped: &UnixStream) {
+        loop {
+            let mut watched = [stopped.as_fd(), self.received.as_fd()]
+                .map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN));
+            if poll(&mut watched, PollTimeout::NONE).is_ok() && watched[0].any() == Some(true) {
+                return;
+            }
             while let Some(signal) = self.next() {
                 if !(self.reached_the_group(signal) && getpgid(Some(job)) == Ok(getpgrp())) {
                     sys::send_signal(job, signal.into());
                 }
             }
-            let descriptor = std::os::fd::AsFd::as_fd(&self.received);
-            _ = poll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], PollTimeout::NONE);
         }
     }
 
     /// Leaves out what we caused ourselves, such as SIGPIPE.
-    fn next(&self) -> Option<u8> {
+    fn next(&mut self) -> Option<u8> {
         let mut pending = std::iter::from_fn(|| self.received.read_signal().ok()?);
-        pending.find(|info| info.ssi_pid != std::process::id()).map(|info| info.ssi_signo as u8)
+        let signal = pending.find(|info| info.ssi_pid != std::process::id())?.ssi_signo as i32;
+        if END_REQUESTS.iter().any(|&request| request as i32 == signal) {
+            self.end_request.get_or_insert(signal);
+        }
+        Some(signal as u8)
     }
 
     fn reached_the_group(&mut self, signal: u8) -> bool {

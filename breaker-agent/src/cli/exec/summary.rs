@@ -1,11 +1,9 @@
-//! Tells a job's report: on standard error, and in the files of `--report`.
+//! Puts a job's report into words: lines for standard error, and a page of Markdown.
 
-use std::{ffi::OsString, fs, path::PathBuf};
-
-use anyhow::{Context, Result};
+use std::ffi::OsString;
 
 use crate::{
-    api::{FailedUpstream, JobReport},
+    api::{ChosenMirror, FailedUpstream, Findings, JobReport},
     english::count,
 };
 
@@ -14,24 +12,48 @@ const MAX_ROWS: usize = 100;
 /// These hand their work to a daemon.
 const DAEMON_CLIENTS: [&str; 4] = ["docker", "docker-compose", "buildctl", "nerdctl"];
 
-/// It has nothing to say if all was well, or if the job passed despite a few failures.
-pub fn lines(report: &JobReport, command: &[OsString]) -> Vec<String> {
-    let told = report.upstreams.iter().filter(|it| it.is_outage() || report.exit_code != 0);
-    let mut lines: Vec<_> = told.map(line).collect();
+/// What to say after a run, and whether each line tells of an outage. There is nothing if all was
+/// well, or if the run `passed` despite a few failures.
+pub fn lines(findings: &Findings, passed: bool, command: &[OsString]) -> Vec<(String, bool)> {
+    let told = findings.upstreams.iter().filter(|upstream| upstream.is_outage() || !passed);
+    let mut lines: Vec<_> = told.map(|upstream| (line(upstream), upstream.is_outage())).collect();
     if lines.len() > MAX_LINES {
         let more = lines.split_off(MAX_LINES).len();
-        lines.push(format!("and {more} more"));
+        lines.push((format!("and {more} more"), false));
     }
-    let stopped = report.upstreams.iter().find(|it| it.refused + it.freed + it.steered > 0);
-    lines.extend(stopped.and_then(|it| it.addresses.first()).map(|at| {
-        format!("if the job is meant to time out there, as a test may be, add --never-refuse {at}")
-    }));
-    let mut words =
-        command.iter().filter_map(|it| it.to_str()).flat_map(|it| it.split([' ', '/', '\n', ';']));
-    if report.guarded && !report.saw_connection && words.any(|it| DAEMON_CLIENTS.contains(&it)) {
-        lines.push("saw no TCP connection from the command; to guard the work that it hands to a daemon, add --whole-cgroup --cgroup /sys/fs/cgroup/system.slice".into());
+    let mut upstreams = findings.upstreams.iter();
+    let stopped =
+        upstreams.find(|upstream| upstream.refused + upstream.freed + upstream.steered > 0);
+    if let Some(at) = stopped.and_then(|upstream| upstream.addresses.first()) {
+        let hint = "if the job is meant to time out there, as a test may be, add --never-refuse";
+        lines.push((format!("{hint} {at}"), false));
+    }
+    let arguments = command.iter().filter_map(|argument| argument.to_str());
+    let mut words = arguments.flat_map(|argument| argument.split([' ', '/', '\n', ';']));
+    if findings.guarded
+        && !findings.saw_connection
+        && words.any(|word| DAEMON_CLIENTS.contains(&word))
+    {
+        lines.push(("saw no TCP connection from the command; to guard the work that it hands to a daemon, add --whole-cgroup --cgroup /sys/fs/cgroup/system.slice".into(), false));
     }
     lines
+}
+
+/// There is nothing to say if the first mirror works.
+pub fn mirror_line(ChosenMirror { tool, url, works, skipped }: &ChosenMirror) -> Option<String> {
+    let faults = skipped.iter().map(|mirror| format!("{}: {}", mirror.url, mirror.cause));
+    let faults = Vec::from_iter(faults).join("; ").replace(char::is_control, "?");
+    match works {
+        _ if skipped.is_empty() => None,
+        true => Some(format!("{tool} uses {url}, the first of its mirrors that works ({faults})")),
+        false => Some(format!("{tool} keeps {url}, since none of its mirrors works ({faults})")),
+    }
+}
+
+/// The workflow command that shows `line` on the page of a GitHub run. The runner undoes the
+/// escaping before it masks secrets.
+pub fn annotation(line: &str) -> String {
+    format!("::warning title=breaker-agent::{}", line.replace('%', "%25"))
 }
 
 fn line(upstream: &FailedUpstream) -> String {
@@ -47,28 +69,45 @@ fn line(upstream: &FailedUpstream) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join("; ").replace(char::is_control, "?")
 }
 
-/// With no report, the files are emptied.
-pub fn write(files: &[PathBuf], report: Option<&JobReport>) -> Result<()> {
-    files.iter().try_for_each(|file| {
-        let text = match report {
-            None => String::new(),
-            Some(it) if file.extension().is_some_and(|it| it.eq_ignore_ascii_case("md")) => {
-                markdown(it)
-            }
-            Some(it) => serde_json::to_string_pretty(it)? + "\n",
-        };
-        fs::write(file, text).with_context(|| format!("cannot write the report {}", file.display()))
-    })
-}
-
-fn markdown(report: &JobReport) -> String {
+/// The whole report, as a step summary shows it.
+pub fn markdown(report: &JobReport) -> String {
     let mut page = String::from("### breaker-agent\n\n");
     if let Some(problem) = &report.problem {
         page += &format!("**The job was not guarded:** {}\n\n", verbatim(problem));
     }
+    if report.exit_code.is_none() {
+        page += "The job had not ended when this was written.\n\n";
+    }
+    if report.observe_only {
+        page += "The agent only observed, and stopped nothing.\n\n";
+    }
+    // The report's own findings are those of the latest run, which may or may not be in the list yet.
+    let is_listed = report
+        .runs
+        .last()
+        .is_some_and(|run| report.exit_code.is_some() || run.findings == report.findings);
+    let ended = report.runs.len() - usize::from(is_listed);
+    for (number, run) in (1..).zip(&report.runs[..ended]) {
+        page += &format!("#### Run {number}, which exited with {}\n\n", run.exit_code);
+        page += &(section(&run.findings, &run.mirrors) + "\n");
+    }
+    if ended > 0 {
+        page += &format!("#### Run {}\n\n", ended + 1);
+    }
+    page + &section(&report.findings, &report.mirrors)
+}
+
+fn section(report: &Findings, mirrors: &[ChosenMirror]) -> String {
+    let mut page: String =
+        mirrors.iter().filter_map(mirror_line).map(|line| verbatim(&line) + "\n\n").collect();
     if report.upstreams.is_empty() {
-        return page
-            + if report.guarded { "No upstream failed.\n" } else { "No failure was seen.\n" };
+        let is_clear = report.guarded && page.is_empty();
+        let verdict = match is_clear {
+            true => "No upstream failed.\n",
+            false if page.is_empty() => "No failure was seen.\n",
+            false => "No other failure was seen.\n",
+        };
+        return page + verdict;
     }
     page += &format!("**{} failed.**\n\n", count(report.upstreams.len() as u64, "upstream"));
     page += "| Upstream | Where | When (UTC) | Why | Called by | What was done |\n|---|---|---|---|---|---|\n";
@@ -130,6 +169,7 @@ fn callers(upstream: &FailedUpstream) -> String {
 fn effects(it: &FailedUpstream) -> String {
     let all = [
         ("refused", it.refused, "connection", ""),
+        ("would have refused", it.would_refuse, "connection", ""),
         ("freed", it.freed, "waiting connection", ""),
         ("steered", it.steered, "connection", ""),
         ("rejected", it.rejected, "request", ""),

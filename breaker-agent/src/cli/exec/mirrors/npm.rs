@@ -1,0 +1,93 @@
+//! Settings for npm, pnpm and Yarn. They read the same registries, so a mirror for one of them
+//! serves the others too, unless they have their own.
+
+use std::{fs, io, path::PathBuf};
+
+use walkdir::{DirEntry, WalkDir};
+
+use super::{
+    Choice, Mirror,
+    flag::Tool,
+    settings::{Settings, installation_of},
+};
+use crate::config::{Environment, Scheme};
+
+const GLOBAL_CONFIG: &str = "npm_config_globalconfig";
+const REPLACE_HOST: &str = "npm_config_replace_registry_host";
+const PLAIN_HTTP_HOSTS: &str = "YARN_UNSAFE_HTTP_WHITELIST";
+const LOCKFILES: [&str; 2] = ["package-lock.json", "npm-shrinkwrap.json"];
+/// A job may change to a project's folder before it installs.
+const LOCKFILE_DEPTH: usize = 4;
+
+/// Does nothing unless one of the three has a mirror.
+pub fn set_up(
+    settings: &mut Settings,
+    choices: &[Choice],
+    environment: &Environment,
+) -> io::Result<()> {
+    let own = |tool| choices.iter().find(|choice| choice.list.tool == tool);
+    let Some(npm) = own(Tool::Npm).or(own(Tool::Pnpm)).or(own(Tool::Yarn)) else { return Ok(()) };
+    let [pnpm, yarn] = [Tool::Pnpm, Tool::Yarn].map(|tool| own(tool).unwrap_or(npm).mirror());
+    let get = |name: &str| environment.get(name).or(environment.get(&name.to_uppercase()));
+
+    // Yarn 1, and pnpm before version 11, read npm's variable.
+    settings.set("npm_config_registry", &npm.mirror().url);
+    settings.set("pnpm_config_registry", &pnpm.url);
+    set_up_yarn(settings, yarn, environment);
+    if let (None, Some(locked)) = (get(REPLACE_HOST), locked_mirror(npm)) {
+        settings.set(REPLACE_HOST, locked);
+    }
+
+    // npm sends a URL's credentials for metadata, but not for tarballs. The key that covers both has
+    // slashes in it, and `sh` drops a variable with such a name.
+    let keys = [npm.mirror(), pnpm].into_iter().filter_map(|mirror| {
+        let (place, pair) = (&mirror.location, mirror.encoded_credentials()?);
+        Some(format!("\n//{}{}/:_auth=\"{pair}\"\n", place.authority, place.base))
+    });
+    let keys: String = keys.collect();
+    if !keys.is_empty() {
+        let usual = || Some(installation_of("node", environment)?.join("etc/npmrc"));
+        let global = get(GLOBAL_CONFIG).map(PathBuf::from).or_else(usual);
+        let text = global.and_then(|file| fs::read_to_string(file).ok()).unwrap_or_default();
+        let copy = settings.path("npmrc")?;
+        fs::write(&copy, text + &keys)?;
+        settings.set(GLOBAL_CONFIG, copy.to_string_lossy());
+    }
+    Ok(())
+}
+
+/// For Yarn 2 and later.
+fn set_up_yarn(settings: &mut Settings, mirror: &Mirror, environment: &Environment) {
+    settings.set("YARN_NPM_REGISTRY_SERVER", mirror.plain_url());
+    if let Some(pair) = mirror.encoded_credentials() {
+        settings.set("YARN_NPM_AUTH_IDENT", pair);
+        settings.set("YARN_NPM_ALWAYS_AUTH", "true");
+    }
+    if mirror.location.scheme == Scheme::Http {
+        let hosts = environment.get(PLAIN_HTTP_HOSTS).into_iter();
+        let hosts = Vec::from_iter(hosts.chain([mirror.location.authority.host()]));
+        settings.set(PLAIN_HTTP_HOSTS, hosts.join(","));
+    }
+}
+
+/// A mirror that was ruled out and that a lockfile links to, so that npm takes those links to the
+/// chosen one. npm replaces just one host, by default the public registry's, so that stays otherwise.
+fn locked_mirror(choice: &Choice) -> Option<String> {
+    let (skipped, chosen) = (choice.split().0, &choice.mirror().location);
+    skipped.first()?;
+    let is_own = |entry: &DirEntry| {
+        let name = entry.file_name().to_string_lossy();
+        entry.depth() == 0 || !(name.starts_with('.') || name == "node_modules")
+    };
+    let entries = WalkDir::new(".").max_depth(LOCKFILE_DEPTH).into_iter().filter_entry(is_own);
+    let is_lockfile = |entry: &DirEntry| {
+        entry.file_type().is_file() && LOCKFILES.iter().any(|&name| entry.file_name() == name)
+    };
+    let lockfiles = entries.flatten().filter(is_lockfile);
+    let locked = lockfiles.flat_map(|entry| fs::read_to_string(entry.path())).find_map(|text| {
+        skipped.iter().find(|mirror| text.contains(&format!("\"{}/", mirror.plain_url())))
+    })?;
+    // Every npm can replace a host, but only a recent one can replace a path too.
+    let keeps_path = locked.location.base == chosen.base;
+    Some(if keeps_path { locked.location.authority.host().into() } else { locked.plain_url() })
+}
