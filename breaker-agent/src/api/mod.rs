@@ -110,7 +110,7 @@ mod tests {
     fn a_job_report_of_version_1_opens_and_loses_no_field() {
         let text = include_str!("../../tests/stored/report.json");
         let report: JobReport = serde_json::from_str(text).unwrap();
-        assert!(report.upstreams[0].is_outage());
+        assert!(report.findings.upstreams[0].is_outage());
         let written = serde_json::to_value(report).unwrap();
         assert!(keeps(&written, &serde_json::from_str(text).unwrap()), "{written}");
     }
