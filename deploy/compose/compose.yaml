@@ -13,7 +13,7 @@ services:
       BREAKER_CGROUP: "off"
       BREAKER_CONFIG: /etc/breaker/breaker.toml
       BREAKER_SOCKET: /tmp/admin.sock
-    volumes: ["./breaker.toml:/etc/breaker/breaker.toml:ro"]
+    volumes: ["./breaker.toml:/etc/breaker/breaker.toml:ro", "state:/var/lib/breaker"]
     ports: ["127.0.0.1:4000:4000", "127.0.0.1:9464:9464"]
     healthcheck:
       test: [CMD, breaker-agent, status]
@@ -25,3 +25,5 @@ services:
     cap_drop: [ALL]
     stop_grace_period: 30s
     restart: unless-stopped
+volumes:
+  state: {}

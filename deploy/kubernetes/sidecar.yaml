@@ -16,8 +16,8 @@ data:
     discover = true
 
     [admin]
-    # For scrapes. OpenTelemetry's exporter has the same port: if the app uses that, choose another.
-    listen = "[::]:9464"
+    # The usual 9464 is OpenTelemetry's too, and the app may need it. To be scraped, listen on [::].
+    listen = "127.0.0.1:19464"
     # A pause or a forced state outlasts a restart of the container.
     state_file = "/run/breaker/state.json"
 ---

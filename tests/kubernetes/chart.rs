@@ -43,6 +43,10 @@ fn values_that_cannot_work_are_refused() {
             "config.upstreams.a.endpoints[0]=http://a,config.upstreams.a.listen=127.0.0.1:1",
             "listen",
         ),
+        (
+            "config.upstreams.a.endpoints[0]=http://u:p@a,config.upstreams.a.listen=[::]:1",
+            "would lend them to every pod",
+        ),
         ("service.enabled=true", "needs an upstream with a proxy port"),
     ] {
         let (code, output) = helm("template", &[setting]);

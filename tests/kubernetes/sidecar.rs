@@ -19,7 +19,7 @@ fn a_sidecar_guards_its_pod_from_the_first_connection_and_lets_the_job_complete(
     cluster.sh("kubectl create service clusterip web --clusterip 10.96.0.50 --tcp 80:8080");
     let manifest = fs::read_to_string(repository("deploy/kubernetes/sidecar.yaml")).unwrap();
     let app =
-        "wget -q -O - http://127.0.0.1:9464/readyz; until [ -e /tmp/done ]; do sleep 0.2; done";
+        "wget -q -O - http://127.0.0.1:19464/readyz; until [ -e /tmp/done ]; do sleep 0.2; done";
     let config = format!(
         "failure_threshold = 3\n    reset_timeout = 8\n    max_reset_timeout = 8\n    \
          recheck = true\n    [upstreams.web]\n    endpoints = ['{SERVICE}']"

@@ -98,8 +98,13 @@ fn compose_serves_again_after_a_restart() {
             run(Command::new("curl").args(["-sm", "5", PROXY])).1 == SERVER
         });
         assert_contains!(sh("docker exec compose_breaker_1 breaker-agent status"), SERVER);
+        sh("docker exec compose_breaker_1 breaker-agent pause");
         sh("docker restart compose_breaker_1");
     }
+    until_within(LIMIT, "the pause is back", || {
+        let status = ["exec", "compose_breaker_1", "breaker-agent", "status"];
+        run(Command::new("docker").args(status)).1.contains("Hold: paused")
+    });
     sh("docker rm --force compose_breaker_1");
 }
 

@@ -75,6 +75,10 @@ pub fn unpacked(sh: &Shell, architecture: Architecture) -> Result<PathBuf> {
     Ok(folder)
 }
 
+/// A new volume takes the owner of its mount point, so Compose's user can keep its holds there.
+const STATE_FOLDER: &str = "var/lib/breaker";
+const NOBODY: u64 = 65534;
+
 /// The roots are Debian's and not this machine's, which may hold its owner's private ones.
 fn files(sh: &Shell, architecture: Architecture) -> Result<Files> {
     let debian =
@@ -84,6 +88,7 @@ fn files(sh: &Shell, architecture: Architecture) -> Result<Files> {
     let mut files = vec![
         ("usr/bin/breaker-agent".into(), sh.read_binary_file(portable::agent(sh, architecture)?)?),
         ("etc/ssl/certs/ca-certificates.crt".into(), roots.into_bytes()),
+        (Path::new(STATE_FOLDER).join(".keep"), Vec::new()),
     ];
     let folder = Path::new("lib").join(format!("{}-linux-gnu", architecture.machine()));
     let (place, loader) = match architecture {
@@ -124,7 +129,7 @@ fn blob_path(descriptor: &Value) -> String {
     format!("blobs/{}", descriptor["digest"].as_str().unwrap_or_default().replace(':', "/"))
 }
 
-/// With no owners or times, so that the same files give the same digest.
+/// With fixed owners and no times, so that the same files give the same digest.
 fn tar(files: &[(PathBuf, Vec<u8>)]) -> Result<Vec<u8>> {
     let mut builder = tar::Builder::new(Vec::new());
     let folders: std::collections::BTreeSet<_> =
@@ -148,8 +153,9 @@ fn tar(files: &[(PathBuf, Vec<u8>)]) -> Result<Vec<u8>> {
             0o644
         });
         header.set_size(bytes.unwrap_or_default().len() as u64);
-        header.set_uid(0);
-        header.set_gid(0);
+        let owner = if path.starts_with(STATE_FOLDER) { NOBODY } else { 0 };
+        header.set_uid(owner);
+        header.set_gid(owner);
         header.set_mtime(0);
         builder.append_data(&mut header, path, bytes.unwrap_or_default())?;
     }
