@@ -24,6 +24,7 @@ use tokio::{
 use crate::{
     api::Done,
     bpf::{self, Hooks, Inspection, Loaded, Placement, cgroup},
+    checks::Probes,
     config::{CgroupChoice, Config, Source},
     control,
     event::{Event, Events},
@@ -32,7 +33,7 @@ use crate::{
     proxy::{Bound, Proxy},
     routes::Catalog,
     snapshot::{Attachment, Part, Snapshot},
-    sources::{Dns, FileWatch, Probes, connections, kubernetes},
+    sources::{Dns, FileWatch, connections, kubernetes},
 };
 
 /// Names that take longer to look up are guarded from when they arrive.
@@ -105,7 +106,9 @@ impl Agent {
         let catalog = Arc::new(Catalog::first(config, Dialer(own_sockets)));
         let (state_file, holds) = StateFile::open(catalog.config.admin.state_file.clone());
         let (notify, notices) = mpsc::channel(kubernetes::MAX_PENDING);
-        let (events, published) = control::start(catalog.clone(), attachment, maps, holds, notify)?;
+        let (socket_tasks, tasks) = mpsc::channel(connections::MAX_TASKS);
+        let outputs = control::Outputs { holds, notices: notify, socket_tasks };
+        let (events, published) = control::start(catalog.clone(), attachment, maps, outputs)?;
         let saver = state_file.follow(events.clone()).await?;
         events.send(Event::Trouble(Part::AdminPort, listeners.trouble.take())).await;
 
@@ -140,8 +143,7 @@ impl Agent {
             .await?;
         }
         if let Some(root) = placement.cgroup.clone() {
-            let dialer = catalog.dialer.clone();
-            connections::start(root, per_pod, config.subscribe(), dialer, events.clone())?;
+            connections::start(root, per_pod, tasks, events.clone())?;
         }
         // The standard library's count respects the cgroup's CPU limit.
         let usual_workers = || {
@@ -304,7 +306,8 @@ impl Agent {
     async fn check_loopback(&mut self) {
         let loopbacks = self.hooks.as_mut().and_then(|hooks| hooks.loopbacks.as_mut());
         if let Some(loopbacks) = loopbacks.filter(|it| it.is_due()) {
-            let trouble = loopbacks.check(async |at| self.catalog.dialer.half_connect(at).await);
+            let trouble = loopbacks
+                .check(async |at, limit| self.catalog.dialer.half_connect(at, limit).await);
             self.events.send(Event::Trouble(Part::Loopback, trouble.await)).await;
         }
     }

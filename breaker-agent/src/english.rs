@@ -28,6 +28,10 @@ pub fn cause(cause: &Cause) -> String {
                 lasted.as_secs()
             )
         }
+        Cause::Unanswered(lasted) => {
+            format!("{} for {} s", fault(&Fault::Silence), lasted.as_secs())
+        }
+        Cause::Corroborated(it) => format!("{}, and others had found it dead already", fault(it)),
         Cause::Quorum { workloads, last: it } => {
             last(format!("pods of {} found it dead", count(*workloads as u64, "workload")), it)
         }
@@ -54,8 +58,9 @@ pub fn fault(fault: &Fault) -> String {
     match fault {
         Fault::Network(what) | Fault::Timeout(what) => what.to_string(),
         Fault::Stalled => "a connection stalled".into(),
-        Fault::Silence { tls: true } => "silence after a TLS ClientHello".into(),
-        Fault::Silence { tls: false } => "silence after a request".into(),
+        Fault::Silence => "silence after a TLS ClientHello".into(),
+        Fault::NoProgress => "a connection made no progress within max_wait".into(),
+        Fault::Reset => "an established connection was reset".into(),
         Fault::Slow => "the answer was slower than slow_call".into(),
         Fault::Status { code, .. } => format!("HTTP {code}"),
         Fault::Grpc(code) => format!("gRPC status {code}"),

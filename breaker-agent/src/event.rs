@@ -8,11 +8,10 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
 use breaker_common::Process;
-use breaker_core::{Ending, PodId, Round, Scope, Watch};
+use breaker_core::{Connection, ConnectionOrder, Fault, PodId, Scan};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
@@ -36,26 +35,17 @@ pub enum Event {
     Reloaded(Result<Done, String>),
     /// This name's answer has changed.
     Resolved(String),
-    Rechecked {
-        address: SocketAddr,
-        ending: Ending,
-        took: Duration,
-    },
-    /// A connection to this address was cut, and not by the hooks, which count their own.
-    Freed {
-        address: SocketAddr,
-        scope: Scope,
+    /// This is the state of the guarded connections.
+    Scanned(Scan),
+    /// A connection was cut, and not by the hooks, which count their own.
+    Cut {
+        connection: Connection,
+        fault: Fault,
         process: Process,
     },
     /// The names of the cgroups that were looked for, by id. `None` for one that is gone.
     CgroupsFound(Vec<(u64, Option<String>)>),
     Services(ServiceChanges),
-    /// A Service's backends have been dialled from inside a pod.
-    Dialled {
-        service: SocketAddr,
-        pod: PodId,
-        round: Round,
-    },
     /// Guard exactly these pods from now on.
     Pods(HashMap<PodId, Enrolment>),
     /// The guarded cgroup was made anew, and has this id now.
@@ -69,12 +59,14 @@ pub enum Event {
     /// It is answered once all earlier events have taken effect.
     Flush(oneshot::Sender<()>),
     Snapshot(oneshot::Sender<Box<Snapshot>>),
-    /// Asks what is to be done about established connections to these addresses.
-    Watches(Vec<(SocketAddr, Scope)>, oneshot::Sender<Watches>),
 }
 
-/// For each address that is watched, how, and whether its clients speak TLS.
-pub type Watches = HashMap<(SocketAddr, Scope), (Watch, bool)>;
+/// What the control loop asks of the thread that looks at connections.
+pub enum SocketTask {
+    Orders(Vec<(Connection, ConnectionOrder)>),
+    /// A hook has set this socket's `TCP_USER_TIMEOUT` only to shorten its timer.
+    ClearTimeout(u64),
+}
 
 /// What the owners of a Kubernetes object should know. It becomes an Event on the object.
 #[derive(Clone, Debug, PartialEq)]
@@ -126,7 +118,7 @@ impl Events {
 
     /// The agent got through to one of the endpoint's addresses.
     pub fn report_reached(&self, endpoint: &Endpoint, address: SocketAddr) {
-        if endpoint.state.has_tripped(address) {
+        if endpoint.state.addresses.is_unreachable(address) {
             self.report(endpoint, breaker_core::Event::Reached(address));
         }
     }
@@ -147,10 +139,6 @@ impl Events {
 
     pub async fn snapshot(&self) -> Box<Snapshot> {
         self.ask(Event::Snapshot).await
-    }
-
-    pub async fn watches(&self, addresses: Vec<(SocketAddr, Scope)>) -> Watches {
-        self.ask(|reply| Event::Watches(addresses, reply)).await
     }
 
     async fn ask<T>(&self, question: impl FnOnce(oneshot::Sender<T>) -> Event) -> T {

@@ -10,6 +10,8 @@ mod agent;
 mod control;
 mod observe;
 
+mod checks;
+
 mod proxy;
 mod sources;
 
@@ -35,7 +37,7 @@ mod timer;
 
 /// For the fuzzer.
 #[doc(hidden)]
-pub use bpf::dns::parse_answer;
+pub use bpf::dns::parse_message;
 /// For the fuzzer.
 #[doc(hidden)]
 pub use proxy::rewrite_location;

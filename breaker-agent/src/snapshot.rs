@@ -11,7 +11,8 @@ use std::{
 
 use breaker_common::{Process, Program, Vitals};
 use breaker_core::{
-    AddressReport, Cause, Fault, PodId, PodMode, Scope, Tables, Target, Time, UpstreamId,
+    AddressReport, Enforcement, PodId, PodMode, Scope, Tables, Target, Time, UpstreamId, Wait,
+    enforcement,
 };
 use tokio::sync::watch;
 
@@ -31,7 +32,8 @@ pub struct Snapshot {
     /// The names of callers' cgroups, by id.
     pub cgroups: Arc<HashMap<u64, Option<String>>>,
     pub holds: Vec<api::HoldInForce>,
-    pub incidents: Incidents,
+    /// What guarded programs are waiting for, the longest first.
+    pub waits: Vec<Wait>,
     /// `None` if the proxy runs alone.
     pub kernel: Option<Kernel>,
 }
@@ -109,6 +111,10 @@ pub struct Kernel {
     pub callers: Vec<Caller>,
     /// Under `exec`, who has dialled what, each with the id of its last process.
     pub programs: Vec<(Program, u64)>,
+    /// Under `exec`, what was done at the addresses that the kernel has forgotten since.
+    pub earlier: HashMap<SocketAddr, Tally>,
+    /// Under `exec`, when the job last completed a handshake with each address.
+    pub reached: HashMap<SocketAddr, Time>,
 }
 
 /// Someone whose connections to an address were refused, steered or freed.
@@ -146,30 +152,6 @@ impl std::ops::Add for Tally {
             freed: self.freed + other.freed,
         }
     }
-}
-
-/// All that has failed during a job.
-#[derive(Clone, Debug, Default)]
-pub struct Incidents {
-    pub all: BTreeMap<Target, Incident>,
-    /// There were more than are kept.
-    pub is_incomplete: bool,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Incident {
-    pub first: Time,
-    pub last: Time,
-    pub failures: u64,
-    /// The first failure.
-    pub fault: Option<Fault>,
-    /// When and why a circuit first opened.
-    pub tripped: Option<(Time, Cause)>,
-    pub recovered: Option<Time>,
-    /// What was looked up to get the address.
-    pub name: Option<String>,
-    /// What the kernel did, and has forgotten since.
-    pub earlier: Tally,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -233,7 +215,11 @@ impl Snapshot {
         let pods = self.pods.enrolled.keys().map(|&pod| Scope::Pod(pod));
         let scopes = pods.chain([Scope::Shared]);
         let found: BTreeSet<_> = scopes
-            .flat_map(|scope| enabled.iter().map(move |&it| self.tables.enforces(scope, it)))
+            .flat_map(|scope| {
+                enabled
+                    .iter()
+                    .map(move |&on| Enforcement::of_switches(&self.tables, scope, on).is_enforced())
+            })
             .collect();
         match (found.contains(&true), found.contains(&false)) {
             (true, true) => Mode::Mixed,
@@ -252,16 +238,22 @@ impl Snapshot {
     }
 
     pub fn is_refusing(&self, report: &AddressReport) -> bool {
-        self.is_in_force(report) && report.rule.refuses(self.moment.now)
+        let Attachment { per_pod, interfaces, .. } = &self.condition.attachment;
+        let rule = &report.rule;
+        // The node's own verdict refuses no pod.
+        let binds_pods = rule.forced || (rule.held_until.is_some() && !rule.is_held_for_path);
+        let binds_anybody =
+            !per_pod || !interfaces.is_empty() || report.scope != Scope::Shared || binds_pods;
+        binds_anybody && self.is_in_force(report) && rule.refuses(self.moment.now)
     }
 
     pub fn steered_to(&self, report: &AddressReport) -> Option<SocketAddr> {
         report.rule.steer_to.filter(|_| self.is_in_force(report))
     }
 
-    pub fn is_in_force(&self, AddressReport { address, scope, rule, .. }: &AddressReport) -> bool {
+    pub fn is_in_force(&self, AddressReport { address, scope, .. }: &AddressReport) -> bool {
         self.kernel.as_ref().is_some_and(|kernel| !kernel.unwritten.contains(&(*address, *scope)))
-            && self.tables.enforces(*scope, rule.enabled)
+            && enforcement(&self.tables, Target::Address(*address), *scope).is_enforced()
     }
 
     pub fn tally(&self, at: SocketAddr) -> Tally {

@@ -5,11 +5,9 @@
 #![no_std]
 
 mod key;
-mod timeouts;
 
 use bytemuck::{Pod, Zeroable};
 pub use key::{EVERYONE, Key, NAMESPACE};
-pub use timeouts::Timeouts;
 
 /// The id, which is the inode number, of the cgroup hierarchy's real root.
 pub const ROOT_CGROUP: u64 = 1;
@@ -30,6 +28,9 @@ pub const MAX_PROTOCOLS: usize = 1_024;
 /// Loopbacks that can be remembered as not answering, on a kernel that refuses by a rewrite.
 pub const MAX_LOOPBACKS: usize = 1_024;
 
+/// Stalled writes whose cut can be planned at a time.
+pub const MAX_WRITE_CUTS: usize = 16_384;
+
 /// Settings for all hooks. Only the agent writes them.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -48,11 +49,13 @@ pub struct Control {
     pub slow: u64,
     /// Where `struct sock` keeps the length of its error queue, or 0 if that is not known.
     pub error_queue_offset: u64,
+    /// Where it keeps its pending error, or 0 if that is not known or not wanted.
+    pub error_offset: u64,
     /// Not 0: addresses without a rule are observed too.
     pub discover: u32,
     /// Not 0: count what would be refused, and let it by.
     pub paused: u32,
-    /// Not 0: note which program dials each address.
+    /// Not 0: note which program dials each address, and report every failure, for a job's report.
     pub notes_programs: u64,
 }
 
@@ -85,15 +88,15 @@ pub struct Traffic {
     pub hold_wanted_until: u64,
 }
 
-/// A UDP message from port 53 to a guarded socket.
+/// A UDP message between a guarded socket and port 53.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct DnsAnswer {
+pub struct DnsMessage {
     pub length: u64,
     pub message: [[u8; 512]; 4],
 }
 
-impl DnsAnswer {
+impl DnsMessage {
     /// Resolvers ask for at most 1,232 bytes, and turn to TCP for more.
     pub const CAPACITY: usize = 2_048;
 }
@@ -112,8 +115,8 @@ pub struct Rule {
     pub cut_after: u64,
     /// For how long a trial that never reports keeps the slot.
     pub trial_ttl: u64,
-    /// Not 0: while this has tripped, a connection that has stalled for so long is cut.
-    pub stall_timeout: u64,
+    /// Not 0: from this time on, every caller is let by as a trial.
+    pub stale_from: u64,
     /// Unless its port is 0, connects go there instead.
     pub steer_to: Key,
     /// Not 0: connects go in turn to so many backends, which are listed by [`Turn`].
@@ -131,6 +134,8 @@ impl Rule {
     pub const FORCED: u32 = 1 << 2;
     /// It is not in the map, and only stands in for a missing rule.
     pub const STAND_IN: u32 = 1 << 3;
+    /// `held_until` rests on the agent's own failure to connect, and so only binds those on its path.
+    pub const HELD_FOR_PATH: u32 = 1 << 4;
 
     #[inline(always)]
     pub fn has(&self, flag: u32) -> bool {
@@ -147,6 +152,18 @@ impl Rule {
     pub fn is_tripped(&self, now: u64) -> bool {
         self.open_until != 0 || now < self.held_until
     }
+}
+
+/// When to end one connection whose writes are not acknowledged. Only the agent writes it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct WriteCut {
+    /// Its first retransmission from then on is its last chance.
+    pub deadline: u64,
+    /// Not 0: the agent can reach the socket, and takes back a timeout that a hook has set.
+    pub may_add: u64,
+    /// Not 0: the retransmission before the deadline may be put off until then.
+    pub may_delay: u64,
 }
 
 /// The key of one backend, among those that a pod's connects to a Service go to.
@@ -182,6 +199,8 @@ pub struct Counters {
     pub steered: u64,
     /// Waiting handshakes and stalled connections that were cut.
     pub freed: u64,
+    /// When a connection that the server had answered last began to close.
+    pub last_answer: u64,
 }
 
 /// One `connect()`, kept until its handshake ends.
@@ -199,12 +218,12 @@ pub struct Attempt {
     pub started: u64,
     /// The socket's cookie, once the agent has been told that the handshake is pending.
     pub id: u64,
-    /// The generation of everyone's circuit when it began.
-    pub shared_generation: u64,
-    /// The generation of the circuit of the caller's pod or namespace when it began.
-    pub own_generation: u64,
+    /// The generation of the circuit of the caller's scope when it began.
+    pub generation: u64,
+    /// For a stall: the segments that were sent before it in the upper half, and resent in the lower.
+    pub segments: u64,
     pub flags: u64,
-    /// The socket's `TCP_USER_TIMEOUT` before a cut replaced it.
+    /// The `TCP_USER_TIMEOUT` that the socket's owner has set, once that matters.
     pub user_timeout: u64,
     /// Who dialled. The hook that cuts a handshake runs in no process, and could not tell.
     pub process: Process,
@@ -219,10 +238,8 @@ impl Attempt {
     pub const SENT: u64 = 1 << 2;
     /// The address had a rule. Without one it is only being discovered.
     pub const KNOWN: u64 = 1 << 3;
-    /// It holds the trial slot of everyone's circuit.
-    pub const SHARED_TRIAL: u64 = 1 << 4;
-    /// It holds the trial slot of the circuit of its pod or namespace.
-    pub const OWN_TRIAL: u64 = 1 << 5;
+    /// It is a trial of its scope's circuit.
+    pub const TRIAL: u64 = 1 << 4;
     /// The agent wants to hear how it ends, even if it succeeds.
     pub const REPORT: u64 = 1 << 6;
     /// It would have been refused, had enforcement been on. Its outcome feeds no circuit.
@@ -271,6 +288,14 @@ impl Event {
     pub const STALL_ENDED: u64 = 9;
     /// As [`Self::REFUSED`], for a connect that was sent elsewhere.
     pub const STEERED: u64 = 10;
+    /// A hook has set a stalled socket's `TCP_USER_TIMEOUT` only to shorten its timer.
+    pub const TIMER_SET: u64 = 11;
+    /// A stalled connection has ended as its [`WriteCut`] asked.
+    pub const STALL_CUT: u64 = 12;
+    /// The peer has reset an established connection.
+    pub const CONNECTION_RESET: u64 = 13;
+    /// A handshake that was let by only because enforcement is off has completed.
+    pub const UNREFUSED: u64 = 14;
 }
 
 /// A process, as the host numbers it.

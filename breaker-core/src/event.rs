@@ -7,32 +7,33 @@ use std::{
 };
 
 use crate::{
-    Answer, Ending, EndpointId, Handshake, NeverRefuse, Observation, Pod, PodId, Policy, Probe,
-    Round, Scope, ServicePort, Stamp, Successes, Time, UpstreamId,
+    Check, Connection, Ending, EndpointId, Fault, Handshake, HostPattern, NeverRefuse, Observation,
+    Owner, Pod, PodId, Policy, ProbeResult, Round, Route, Scope, ServicePort, Stamp, Successes,
+    Time, UpstreamId, WriteStall,
 };
 
+/// Something that has happened outside the model.
 #[derive(Clone, Debug)]
 pub enum Event {
     /// Replaces the layout. An endpoint whose id remains keeps its circuit.
     Configured(Box<Layout>),
     /// These endpoints' names now resolve to these addresses.
     Resolved(Vec<(EndpointId, Vec<SocketAddr>)>),
-    /// Whether this host has a route to an address.
-    Routable(SocketAddr, bool),
+    /// How this host reaches an address.
+    Routed(SocketAddr, Route),
     PodAdded(Pod),
     /// Frees the pod's circuits. A verdict that it helped to reach stands.
     PodRemoved(PodId),
     /// These ports of ClusterIPs have opted in or changed, or with `None` are gone.
     Services(Vec<(SocketAddr, Option<Arc<ServicePort>>)>),
-    /// A round of [`crate::Plan::dials`] has ended. `steered` is the running total of the pod's
-    /// steered connects to the Service.
-    Dialled {
-        service: SocketAddr,
-        pod: PodId,
-        round: Round,
-        steered: u64,
+    /// One of [`crate::Plan::checks`] has ended. The agent made its dials from the scope `from`,
+    /// which is the shared one if it could not enter the one that was asked for.
+    Checked {
+        check: Check,
+        from: Scope,
+        endings: Round,
+        took: Duration,
     },
-
     /// A handshake is a trial that has just begun, or has had to send its SYN again.
     HandshakePending(Handshake),
     HandshakeEnded {
@@ -44,37 +45,38 @@ pub enum Event {
     /// Some reports were lost, perhaps the endings of waiting handshakes. Those that still wait
     /// will say so again at their next retransmission.
     HandshakesLost,
-    /// The agent's own dial has ended. `successes` are those of the address's shared scope.
-    Rechecked {
-        address: SocketAddr,
-        ending: Ending,
-        took: Duration,
-        successes: Successes,
-    },
-    /// The agent has asked a silent address itself.
-    Asked {
-        address: SocketAddr,
-        answer: Answer,
-    },
+    /// A handshake that was let by only because enforcement is off has completed.
+    Unrefused(SocketAddr, Scope),
     /// The proxy or a probe got through to an address.
     Reached(SocketAddr),
-
-    /// An established connection has had nothing acknowledged. That holds until `lapses`.
-    Stalled {
-        connection: Connection,
-        lapses: Time,
+    /// The proxy's connect to an endpoint has timed out, at every address.
+    Unreached(EndpointId, Time),
+    /// The proxy dialled this address first, and another of the same name answered sooner.
+    Outrun(SocketAddr),
+    /// A request or a probe has ended at one of an endpoint's several addresses. Successes are
+    /// reported only for an address that has been failing.
+    Served {
+        address: SocketAddr,
+        failed: bool,
     },
+    /// What an established connection has sent is not being acknowledged.
+    Stalled(Connection, WriteStall),
+    /// It was acknowledged after all, or the connection is closed.
     StallEnded(Connection),
-    /// All that a connection has sent was acknowledged, and nothing has come back.
-    Silent {
-        connection: Connection,
-        tls: bool,
+    /// The answer to [`crate::ConnectionOrder::Inspect`]. `probed` is when a keepalive probe went out.
+    Inspected {
+        id: u64,
+        owner: Option<Owner>,
+        probed: Option<Time>,
     },
-    /// A connection to this address got data at this time.
-    Answered(SocketAddr, Time),
-    /// A guarded program has looked this name up, and got these addresses.
+    /// An established connection has ended badly: it was cut, or its peer reset it.
+    Broken(SocketAddr, Scope, Fault),
+    /// A guarded program has sent a DNS query for this name.
+    Queried(String),
+    /// A guarded program has looked this name up, and got these addresses, or perhaps none.
     Named(String, Vec<IpAddr>),
-
+    /// A guarded program's resolver has answered with a server failure.
+    LookupFailed(String),
     /// A proxied request has claimed an endpoint's trial slot.
     TrialBegan(EndpointId, Stamp),
     /// A proxied request has failed, or was a trial. Other successes are not reported one by one,
@@ -87,7 +89,7 @@ pub enum Event {
     },
     Probed {
         endpoint: EndpointId,
-        probe: Probe,
+        probe: ProbeResult,
         next_due: Time,
     },
 
@@ -95,15 +97,6 @@ pub enum Event {
     Command(Target, Command),
     /// While paused the circuits run as usual, but the pools skip nothing.
     Paused(bool),
-}
-
-/// An established connection that waits.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Connection {
-    pub id: u64,
-    pub address: SocketAddr,
-    pub scope: Scope,
-    pub since: Time,
 }
 
 /// What there is to guard.
@@ -120,6 +113,10 @@ pub struct Layout {
     pub gateway: bool,
     /// A connect to an address that is down may go to another address of the same name.
     pub steer_within_names: bool,
+    /// `max_wait` for some destinations. Of those that match an address, the last one counts.
+    pub max_waits: Vec<(HostPattern, Duration)>,
+    /// An outage that has ended is kept for a job's report, and a later failure adds to it.
+    pub keeps_outages: bool,
 }
 
 #[derive(Clone, Debug)]

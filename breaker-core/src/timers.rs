@@ -26,14 +26,17 @@ impl<K: Copy + Ord, P: Copy + Ord> Timers<K, P> {
         }
     }
 
+    /// How many keys there are.
     pub fn len(&self) -> usize {
         self.queue.len()
     }
 
+    /// The lowest priority.
     pub fn first(&self) -> Option<P> {
         self.queue.first().map(|&(priority, _)| priority)
     }
 
+    /// Takes out the key with the lowest priority, unless that is above `limit`.
     pub fn pop_until(&mut self, limit: P) -> Option<K> {
         let &(_, key) = self.queue.first().filter(|(priority, _)| *priority <= limit)?;
         self.set(key, None);

@@ -3,14 +3,15 @@
 use core::ptr;
 
 use aya_ebpf::{
-    helpers::generated::{
+bindings::bpf_sock,
+helpers::generated::{
         bpf_get_current_ancestor_cgroup_id, bpf_get_netns_cookie, bpf_set_retval,
     },
     macros::cgroup_sock_addr,
     programs::SockAddrContext,
 };
 use aya_log_ebpf::debug;
-use breaker_common::{Attempt, Control, EVERYONE, Event, Key, NAMESPACE, Rule};
+use breaker_common::{Attempt, Control, Counters, EVERYONE, Event, Key, NAMESPACE, Rule};
 
 use crate::{
     attempts::{self, Socket},
@@ -30,6 +31,18 @@ const DENY: i32 = 0;
 const MAX_CGROUP_DEPTH: i32 = 12;
 
 struct Refuse;
+
+/// One `connect()` that the hooks are to watch.
+struct Call<'a> {
+    ctx: &'a SockAddrContext,
+    socket: *mut bpf_sock,
+    control: &'static Control,
+    family: Family,
+    form: Form,
+    netns: u64,
+    /// The socket has a source address, a device or a mark, and so may take a path of its own.
+    is_bound: bool,
+}
 
 in_every_form!(
     #[cgroup_sock_addr(connect4)] [connect4, connect4_plain, connect4_legacy, connect4_legacy_plain]
@@ -55,126 +68,170 @@ fn answer(refusal: Option<Refuse>, form: Form) -> i32 {
     if denies && unsafe { bpf_set_retval(-ECONNREFUSED) } == 0 { DENY } else { ALLOW }
 }
 
+/// Says whether to refuse the connect. One that goes by may have been steered, and is watched.
 #[inline(always)]
 fn decide(ctx: &SockAddrContext, family: Family, form: Form) -> Option<Refuse> {
-    // SAFETY: the kernel's context is valid for this run, and `sk` is its union's only member.
-    let (protocol, socket) =
-        unsafe { ((*ctx.sock_addr).protocol, (*ctx.sock_addr).__bindgen_anon_1.sk) };
-    if protocol != IPPROTO_TCP {
-        return None;
-    }
-    let (control, vitals) = (maps::control()?, maps::vitals()?);
-    // Written only once, so that the CPUs do not fight over the cache line.
-    if vitals.saw_connect == 0 {
-        vitals.saw_connect = 1;
-    }
-    let mut everyone = family.read(ctx);
-    if form.perfmon && control.notes_programs != 0 && !attempts::is_agents(socket) {
-        maps::note_program(&everyone);
-    }
-    let mut shared = maps::rule(&everyone).unwrap_or(&CLOSED);
-    if !is_real(shared) && control.discover == 0 {
-        return None;
-    }
-    // SAFETY: the helper takes this program's context.
-    let netns = unsafe { bpf_get_netns_cookie(ctx.sock_addr.cast()) };
-    if form.legacy && control.netns == 0 {
-        // This is the self-check, which is the only way for the agent to learn its own cookie.
-        vitals.netns = netns;
-    } else if everyone.is_loopback() && netns != control.netns {
-        return None;
-    }
-    let now = maps::now();
-    if now >= control.lease_until || attempts::is_agents(socket) {
-        return None;
-    }
-
-    let mut key = everyone.in_scope(caller_scope(control, netns)?);
-    // An IPv6 socket that is bound has a placeholder in `src_ip4`, so this covers both families.
-    // SAFETY: the verifier checks that `socket` is one.
-    let bound = unsafe { (*socket).src_ip4 | (*socket).bound_dev_if | (*socket).mark } != 0;
-    let mut attempt = Attempt { key, started: now, flags: Attempt::LIVE, ..Attempt::default() };
-    callers::identify(&mut attempt.process, form);
-    if is_real(shared)
-        && !bound
-        && let Some(rule) = Rules::of(&key, shared).steering(&key, control, now)
-        && let Some(target) = target_of(rule, &key)
-        && (netns == control.netns || !target.is_loopback())
-        && let Some(connection) = connections::of(socket, true)
-    {
-        maps::increment(&mut maps::counters(&everyone)?.steered);
-        if callers::note(&key, &attempt.process, Action::Steered, now) {
-            callers::tell(&attempt, Event::STEERED, now);
-        }
-        connection.asked = everyone;
-        // From here on it is a connect to the other address, and counts against that.
-        (everyone, key) = (target, target.in_scope(key.scope));
-        connection.key = key;
-        family.write(ctx, &everyone);
-        // A backend has just answered this very pod, which beats any rule about its address.
-        shared = if rule.targets == 0 { maps::rule(&everyone).unwrap_or(&CLOSED) } else { &CLOSED };
-    }
-    let known = is_real(shared);
-    attempt.key = key;
+    let mut attempt = Attempt { flags: Attempt::LIVE, ..Attempt::default() };
+    let (call, asked) = Call::begin(ctx, family, form, &mut attempt)?;
+    let shared = call.steer(asked, &mut attempt).unwrap_or(asked);
     // The listener that fails has to be seen too, or it would pass for a new one later.
-    let watches_listeners = !known || shared.new_listeners_after != 0;
-    let listening_since = if watches_listeners { listeners::first_seen(ctx, &key, now) } else { 0 };
-    if known {
-        let rules = Rules::of(&key, shared);
-        attempt.shared_generation = shared.generation.into();
-        attempt.own_generation = rules.own.generation.into();
-        attempt.flags |= Attempt::KNOWN;
-        if shared.is_tripped(now) {
-            attempt.flags |= Attempt::REPORT;
-        }
-        match rules.decider(&key, bound, control, now) {
-            None => {}
-            Some(decider) if admits_trial(&key, &decider, listening_since, now, form)? => {
-                let own = decider.scope != EVERYONE;
-                attempt.flags |=
-                    Attempt::REPORT | if own { Attempt::OWN_TRIAL } else { Attempt::SHARED_TRIAL };
-                if form.perfmon {
-                    debug!(ctx, "admitted a trial to port {}", key.port());
-                }
-            }
-            Some(decider) if decider.rule.has(Rule::EXEMPT) => return None,
-            Some(decider) if is_enforced(decider.rule, &key, control) => {
-                // A bound socket may have no way to loopback.
-                if form.legacy && (bound || !rewrite::is_safe(&key, netns, control, now)) {
-                    return None;
-                }
-                maps::increment(&mut maps::counters(&everyone)?.refused);
-                if callers::note(&key, &attempt.process, Action::Refused, now) {
-                    callers::tell(&attempt, Event::REFUSED, now);
-                }
-                if form.perfmon {
-                    debug!(ctx, "refused a connection to port {}", key.port());
-                }
-                if form.legacy {
-                    let socket = Socket::of(ctx.sock_addr, socket, form);
-                    rewrite::refuse(ctx, family, &socket, &mut attempt, netns)?;
-                }
-                return Some(Refuse);
-            }
-            Some(_) => {
-                maps::increment(&mut maps::counters(&everyone)?.would_refuse);
-                attempt.flags |= Attempt::OBSERVE_ONLY;
-            }
-        }
+    let watches_listeners = !is_real(shared) || shared.new_listeners_after != 0;
+    let listening_since =
+        if watches_listeners { listeners::first_seen(ctx, &attempt.key, attempt.started) } else { 0 };
+    if is_real(shared) && !call.admits(shared, listening_since, &mut attempt)? {
+        return call.refuse(&mut attempt);
     }
-    if !bound || attempt.has(Attempt::OBSERVE_ONLY) {
-        Socket::of(ctx.sock_addr, socket, form).begin(&attempt);
+    if !call.is_bound || attempt.has(Attempt::OBSERVE_ONLY) {
+        Socket::of(ctx.sock_addr, call.socket, form).begin(&attempt);
     }
     None
 }
 
-#[inline(always)]
-fn target_of(rule: &Rule, key: &Key) -> Option<Key> {
-    if rule.targets == 0 { Some(rule.steer_to) } else { maps::next_target(key, rule.targets) }
+impl<'a> Call<'a> {
+    /// Fills in who dials what and when, and returns the address's shared rule. `None` if the connect
+    /// is none of the agent's business.
+    #[inline(always)]
+    fn begin(
+        ctx: &'a SockAddrContext,
+        family: Family,
+        form: Form,
+        attempt: &mut Attempt,
+    ) -> Option<(Self, &'static Rule)> {
+        // SAFETY: the kernel's context is valid for this run, and `sk` is its union's only member.
+        let (protocol, socket) =
+            unsafe { ((*ctx.sock_addr).protocol, (*ctx.sock_addr).__bindgen_anon_1.sk) };
+        if protocol != IPPROTO_TCP {
+            return None;
+        }
+        let (control, vitals) = (maps::control()?, maps::vitals()?);
+        // Written only once, so that the CPUs do not fight over the cache line.
+        if vitals.saw_connect == 0 {
+            vitals.saw_connect = 1;
+        }
+        let everyone = family.read(ctx);
+        if form.perfmon && control.notes_programs != 0 && !attempts::is_agents(socket) {
+            maps::note_program(&everyone);
+        }
+        let shared = maps::rule(&everyone).unwrap_or(&CLOSED);
+        if !is_real(shared) && control.discover == 0 {
+            return None;
+        }
+        // SAFETY: the helper takes this program's context.
+        let netns = unsafe { bpf_get_netns_cookie(ctx.sock_addr.cast()) };
+        if form.legacy && control.netns == 0 {
+            // This is the self-check, which is the only way for the agent to learn its own cookie.
+            vitals.netns = netns;
+        } else if everyone.is_loopback() && netns != control.netns {
+            return None;
+        }
+        attempt.started = maps::now();
+        if attempt.started >= control.lease_until || attempts::is_agents(socket) {
+            return None;
+        }
+        attempt.key = everyone.in_scope(caller_scope(control, netns)?);
+        callers::identify(&mut attempt.process, form);
+        // An IPv6 socket that is bound has a placeholder in `src_ip4`, so this covers both families.
+        // SAFETY: the verifier checks that `socket` is one.
+        let is_bound = unsafe { (*socket).src_ip4 | (*socket).bound_dev_if | (*socket).mark } != 0;
+        Some((Self { ctx, socket, control, family, form, netns, is_bound }, shared))
+    }
+
+    /// Sends the connect to another address if a rule says so, and returns that one's shared rule.
+    /// From then on it is a connect to the other address, and counts against that.
+    #[inline(always)]
+    fn steer(&self, shared: &'static Rule, attempt: &mut Attempt) -> Option<&'static Rule> {
+        if !is_real(shared) || self.is_bound {
+            return None;
+        }
+        let (key, now) = (&attempt.key, attempt.started);
+let rule = Rules::of(key, shared).steering(key, self.control, now)?;
+        let target =
+            if rule.targets == 0 { rule.steer_to } else { maps::next_target(key, rule.targets)? };
+        if self.netns != self.control.netns && target.is_loopback() {
+            return None;
+        }
+        let connection = connections::of(self.socket, true)?;
+        count(key, |counters| &mut counters.steered);
+if callers::note(key, &attempt.process, Action::Steered, now) {
+            callers::tell(attempt, Event::STEERED, now);
+        }
+        connection.asked = key.in_scope(EVERYONE);
+attempt.key = target.in_scope(key.scope);
+connection.key = attempt.key;
+        self.family.write(self.ctx, &target);
+        // A backend has just answered this very pod, which beats any rule about its address.
+        Some(if rule.targets == 0 { maps::rule(&target).unwrap_or(&CLOSED) } else { &CLOSED })
+    }
+
+    /// Whether the connect may go to an address that has a rule. With `None` it is not even watched.
+    #[inline(always)]
+    fn admits(&self, shared: &'static Rule, listening_since: u64, attempt: &mut Attempt) -> Option<bool> {
+        let (key, now) = (&attempt.key, attempt.started);
+        let rules = Rules::of(key, shared);
+        attempt.generation = rules.generation(key);
+        attempt.flags |= Attempt::KNOWN;
+        if shared.is_tripped(now) {
+            attempt.flags |= Attempt::REPORT;
+        }
+        let Some(decider) = rules.decider(key, self.is_bound, self.control, now) else {
+            return Some(true);
+        };
+        if admits_trial(key, &decider, listening_since, now, self.form)? {
+            attempt.flags |= Attempt::REPORT | Attempt::TRIAL;
+            if self.form.perfmon {
+                debug!(self.ctx, "admitted a trial to port {}", key.port());
+            }
+        } else if decider.rule.has(Rule::EXEMPT) {
+            return None;
+        } else if is_enforced(decider.rule, key, self.control) {
+            return Some(false);
+        } else {
+            maps::increment(&mut maps::counters(&key.in_scope(EVERYONE))?.would_refuse);
+            attempt.flags |= Attempt::OBSERVE_ONLY;
+        }
+        Some(true)
+    }
+
+    /// Counts the refusal, and in the legacy form brings it about. `None` if that would not be safe.
+    #[inline(always)]
+    fn refuse(&self, attempt: &mut Attempt) -> Option<Refuse> {
+        let (key, now, form) = (&attempt.key, attempt.started, self.form);
+        // A bound socket may have no way to loopback.
+        if form.legacy && (self.is_bound || !rewrite::is_safe(key, self.netns, self.control, now)) {
+            return None;
+        }
+        count(key, |counters| &mut counters.refused);
+        if callers::note(key, &attempt.process, Action::Refused, now) {
+            callers::tell(attempt, Event::REFUSED, now);
+        }
+        if form.perfmon {
+            debug!(self.ctx, "refused a connection to port {}", key.port());
+        }
+        if form.legacy {
+            let socket = Socket::of(self.ctx.sock_addr, self.socket, form);
+            rewrite::refuse(self.ctx, self.family, &socket, attempt, self.netns)?;
+        }
+        Some(Refuse)
+    }
 }
 
-/// Every connect to a new listener is a trial. Otherwise this takes the trial slot if it is free,
-/// and of the CPUs that race for it the swap picks one.
+/// Counts a caller that was turned away: for the address as a whole, and in the caller's own scope,
+/// which earns that scope the agent's dials.
+#[inline(always)]
+fn count(key: &Key, counter: impl Fn(&mut Counters) -> &mut u64) {
+    if let Some(counters) = maps::counters(&key.in_scope(EVERYONE)) {
+        maps::increment(counter(counters));
+    }
+    if key.scope != EVERYONE
+        && let Some(counters) = maps::counters(key)
+    {
+        maps::increment(counter(counters));
+    }
+}
+
+
+/// Every connect to a new listener is a trial, and so is every one once the evidence is stale.
+/// Otherwise this takes the trial slot if it is free, and of the CPUs that race for it the swap picks one.
 #[inline(always)]
 fn admits_trial(
     key: &Key,
@@ -184,7 +241,8 @@ fn admits_trial(
     form: Form,
 ) -> Option<bool> {
     let after = decider.rule.new_listeners_after;
-    if after != 0 && listening_since > after && now >= decider.rule.held_until {
+    let is_stale = decider.rule.stale_from != 0 && now >= decider.rule.stale_from;
+if (is_stale || (after != 0 && listening_since > after)) && now >= decider.rule.held_until {
         return Some(true);
     }
     if decider.rule.is_open(now) {

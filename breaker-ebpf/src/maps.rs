@@ -10,7 +10,7 @@ use aya_ebpf::{
 };
 use breaker_common::{
     Attempt, Control, Counters, EVERYONE, Event, Key, MAX_PODS, MAX_PROGRAMS, MAX_REACHED,
-    MAX_RULES, MAX_TARGETS, Program, Rule, Traffic, Turn, Vitals,
+    MAX_RULES, MAX_TARGETS, MAX_WRITE_CUTS, Program, Rule, Traffic, Turn, Vitals, WriteCut,
 };
 
 use crate::form::Form;
@@ -27,6 +27,10 @@ static RULES: HashMap<Key, Rule, MAX_RULES, ON_DEMAND> = HashMap::new();
 static COUNTERS: HashMap<Key, Counters, MAX_RULES, ON_DEMAND> = HashMap::new();
 #[btf_map]
 static TARGETS: HashMap<Turn, Key, MAX_TARGETS, ON_DEMAND> = HashMap::new();
+/// By the socket's cookie.
+#[btf_map]
+static WRITE_CUTS: HashMap<u64, WriteCut, MAX_WRITE_CUTS, ON_DEMAND> = HashMap::new();
+
 /// The id of the last process in which each program dialled each address.
 #[btf_map]
 static PROGRAMS: LruHashMap<Program, u64, MAX_PROGRAMS> = LruHashMap::new();
@@ -94,6 +98,12 @@ pub fn rule(key: &Key) -> Option<&'static Rule> {
     unsafe { RULES.get(key) }
 }
 
+#[inline(always)]
+pub fn write_cut(cookie: u64) -> Option<&'static WriteCut> {
+// SAFETY: as in `rule`.
+unsafe { WRITE_CUTS.get(cookie) }
+}
+
 /// Other CPUs share these, so they change only by [`increment`], [`swap`] or a one-word store.
 #[inline(always)]
 pub fn counters(key: &Key) -> Option<&'static mut Counters> {
@@ -139,9 +149,7 @@ pub fn mode_of(pod: u64) -> Option<u32> {
 /// The backend whose turn it is, of `count`. Two CPUs that race may both get the same one.
 #[inline(always)]
 pub fn next_target(key: &Key, count: u64) -> Option<Key> {
-    let turns = &mut counters(key)?.steered;
-    let index = turns.checked_rem(count)?;
-    increment(turns);
+    let index = counters(key)?.steered.checked_rem(count)?;
     // SAFETY: as in `rule`.
     unsafe { TARGETS.get(Turn { key: *key, index }) }.copied()
 }

@@ -15,13 +15,13 @@
 //! serves as the sign. An ICMP error from this same host does not close a non-blocking socket at
 //! all, and in the plain form it looks like the client's own doing.
 
-use core::ptr::{self, NonNull};
+use core::ptr::NonNull;
 
 use aya_ebpf::{
     bindings::{
         BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB, BPF_SOCK_OPS_RTO_CB, BPF_SOCK_OPS_RTO_CB_FLAG,
         BPF_SOCK_OPS_RTT_CB, BPF_SOCK_OPS_RTT_CB_FLAG, BPF_SOCK_OPS_STATE_CB,
-        BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB, BPF_TCP_CLOSE, BPF_TCP_SYN_SENT,
+        BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB, BPF_TCP_CLOSE, BPF_TCP_CLOSE_WAIT, BPF_TCP_ESTABLISHED, BPF_TCP_SYN_SENT,
     },
     helpers::{bpf_probe_read_kernel, generated::bpf_skc_to_tcp_sock},
     macros::{cgroup_sock, sock_ops},
@@ -38,7 +38,7 @@ use crate::{
     verdict::{Rules, is_enforced},
 };
 
-const TRIAL: u64 = Attempt::SHARED_TRIAL | Attempt::OWN_TRIAL;
+const ECONNRESET: u32 = 104;
 /// A handshake that is quicker than this is not worth a second look at its address's rule.
 const QUICK: u64 = 1_000_000;
 
@@ -75,14 +75,40 @@ fn on_release(ctx: &SockContext, form: Form) -> Option<()> {
 /// `socket` is the kernel's own `struct sock`. `None` if its layout is not known.
 #[inline(always)]
 fn has_queued_error(socket: *const u8) -> Option<bool> {
+    Some(field(socket, maps::control()?.error_queue_offset)? != 0)
+}
+
+/// The word at `offset` of the kernel's own `struct sock`. `None` if the offset is not known.
+#[inline(always)]
+fn field(socket: *const u8, offset: u64) -> Option<u32> {
     // The verifier wants a bound on anything that is added to a pointer.
-    let offset = maps::control()?.error_queue_offset as usize & 0xfff;
+    let offset = offset as usize & 0xfff;
     if offset == 0 {
         return None;
     }
     // SAFETY: the helper checks the address, and fails rather than faults.
-    let length = unsafe { bpf_probe_read_kernel(socket.wrapping_add(offset).cast::<u32>()) };
-    Some(length.ok()? != 0)
+    unsafe { bpf_probe_read_kernel(socket.wrapping_add(offset).cast::<u32>()) }.ok()
+}
+
+/// An established connection has begun to close. A scan misses the short ones, so their answers are
+/// noted here, which shows that a queue is moving.
+#[inline(always)]
+fn on_closing<T>(ctx: &SockOpsContext, socket: *mut T, form: Form) -> Option<()> {
+    let peer = connections::peer(ctx);
+    // SAFETY: the kernel's context is valid for this run.
+    let is_answered = unsafe { (*ctx.ops).data_segs_in } != 0 || ctx.arg(1) == BPF_TCP_CLOSE_WAIT;
+    if is_answered && let Some(counters) = maps::counters(&peer) {
+        counters.last_answer = maps::now();
+    }
+    if form.perfmon && ctx.arg(1) == BPF_TCP_CLOSE && !peer.is_loopback() {
+        // SAFETY: the verifier checks that `socket` is one.
+        let inner = NonNull::new(unsafe { bpf_skc_to_tcp_sock(socket.cast()) })?;
+        if field(inner.as_ptr().cast(), maps::control()?.error_offset)? == ECONNRESET {
+            let attempt = Attempt { key: peer, ..Attempt::default() };
+            maps::report(&attempt, Event::CONNECTION_RESET, maps::now());
+        }
+    }
+    None
 }
 
 /// Why a socket has gone from SYN_SENT to CLOSE, though it did not time out.
@@ -120,7 +146,7 @@ fn on_socket_event(ctx: &SockOpsContext, form: Form) -> Option<()> {
             // Other programs share these flags, so we add ours and never clear them.
             let flags = ctx.cb_flags() | BPF_SOCK_OPS_STATE_CB_FLAG | BPF_SOCK_OPS_RTO_CB_FLAG;
             ctx.set_cb_flags(flags as i32).ok()?;
-            if attempt.has(TRIAL) {
+            if attempt.has(Attempt::TRIAL) {
                 announce(&socket, attempt);
             }
         }
@@ -155,8 +181,13 @@ fn on_socket_event(ctx: &SockOpsContext, form: Form) -> Option<()> {
             let attempt = end()?;
             fail(&attempt, ending(ctx, pointer()?, form), form);
         }
-        BPF_SOCK_OPS_STATE_CB if ctx.arg(1) == BPF_TCP_CLOSE && may_be_stalled() => {
-            stalls::on_end(ctx, pointer()?);
+        BPF_SOCK_OPS_STATE_CB => {
+            if ctx.arg(1) == BPF_TCP_CLOSE && may_be_stalled() {
+                stalls::on_end(ctx, pointer()?);
+            }
+            if ctx.arg(0) == BPF_TCP_ESTABLISHED {
+                on_closing(ctx, pointer()?, form);
+            }
         }
         _ => {}
     }
@@ -181,7 +212,8 @@ fn succeed(attempt: &Attempt, form: Form) -> Option<()> {
     let everyone = attempt.key.in_scope(EVERYONE);
     if attempt.has(Attempt::OBSERVE_ONLY) {
         maps::increment(&mut maps::counters(&everyone)?.would_refuse_wrongly);
-        return None;
+maps::report(attempt, Event::UNREFUSED, maps::now());
+return None;
     }
     let (key, now) = (&attempt.key, maps::now());
     let counted =
@@ -208,7 +240,7 @@ fn count_success(key: &Key, attempt: &Attempt, now: u64, form: Form) -> bool {
     let Some(counters) = maps::counters(key) else { return false };
     maps::increment(&mut counters.successes);
     counters.last_success = now;
-    if attempt.has(TRIAL) {
+    if attempt.has(Attempt::TRIAL) {
         // The client's next connect may come before the agent has closed the circuit.
         maps::swap(&mut counters.trial_since, attempt.started, 0, form);
     }
@@ -231,7 +263,9 @@ fn fail(attempt: &Attempt, kind: u64, form: Form) {
         callers::note(&attempt.key, &attempt.process, Action::Freed, now);
     }
     let wanted = attempt.has(Attempt::KNOWN | Attempt::REPORT)
-        || maps::control().is_some_and(|control| now - attempt.started >= control.slow);
+        || maps::control().is_some_and(|control| {
+now - attempt.started >= control.slow || (control.notes_programs != 0 && !attempt.key.is_loopback())
+});
     if wanted && !attempt.has(Attempt::OBSERVE_ONLY) {
         maps::report(attempt, if attempt.has(Attempt::CUT) { Event::VOID } else { kind }, now);
     }
@@ -247,16 +281,9 @@ fn cut_short(ctx: &SockOpsContext, attempt: &mut Attempt) -> Option<()> {
     let (control, now) = (maps::control()?, maps::now());
     let rules = Rules::of(&attempt.key, maps::rule(&attempt.key.in_scope(EVERYONE))?);
     let decider = rules.decider(&attempt.key, false, control, now)?;
-    // Plain reads become one at a chosen offset: "tried to add from different maps, paths or scalars".
-    // SAFETY: a reference is valid and aligned.
-    let read = |word: &u64| unsafe { ptr::read_volatile(word) };
-    let (shared, own) = (read(&attempt.shared_generation), read(&attempt.own_generation));
-    let (trial, generation) = match decider.scope {
-        EVERYONE => (Attempt::SHARED_TRIAL, shared),
-        _ => (Attempt::OWN_TRIAL, own),
-    };
-    let is_the_trial = attempt.has(trial) && generation == decider.rule.generation.into();
-    let too_early = now - attempt.started < decider.rule.cut_after;
+    let is_the_trial =
+attempt.has(Attempt::TRIAL) && attempt.generation == decider.rule.generation.into();
+let too_early = now - attempt.started < decider.rule.cut_after;
     if is_the_trial
         || too_early
         || now >= control.lease_until

@@ -10,7 +10,7 @@ use aya_ebpf::{
     macros::{btf_map, cgroup_skb},
     programs::SkBuffContext,
 };
-use breaker_common::{DnsAnswer, Key, MAX_PROTOCOLS};
+use breaker_common::{DnsMessage, Key, MAX_PROTOCOLS};
 
 use crate::{connections, maps};
 
@@ -22,24 +22,28 @@ const TCP: u64 = 6;
 const UDP: u64 = 17;
 const UDP_HEADER: u32 = 8;
 const DNS_PORT: u64 = 53;
+/// Where the ports lie in the first word of a UDP header.
+const SOURCE_PORT: u32 = 48;
+const DESTINATION_PORT: u32 = 32;
 /// A PostgreSQL client asks for TLS with this, and any server answers it at once.
 const POSTGRES_SSL_REQUEST: u64 = 0x0000_0008_04d2_162f;
 
 #[btf_map]
-static DNS_ANSWERS: RingBuf<DnsAnswer, { 128 * 1024 }> = RingBuf::new();
+static DNS_MESSAGES: RingBuf<DnsMessage, { 128 * 1024 }> = RingBuf::new();
 /// For each address, 1 if the last connection to it began with a ClientHello, and otherwise 0.
 #[btf_map]
 static SPEAKS_TLS: LruHashMap<Key, u64, MAX_PROTOCOLS> = LruHashMap::new();
 
 #[cgroup_skb(ingress)]
 pub fn ingress(ctx: SkBuffContext) -> i32 {
-    copy_dns_answer(&ctx);
+    copy_dns_message(&ctx, SOURCE_PORT);
     PASS
 }
 
 #[cgroup_skb(egress)]
 pub fn egress(ctx: SkBuffContext) -> i32 {
-    if is_held(&ctx) == Some(true) { DROP_AS_CONGESTED } else { PASS }
+    copy_dns_message(&ctx, DESTINATION_PORT);
+if is_held(&ctx) == Some(true) { DROP_AS_CONGESTED } else { PASS }
 }
 
 /// Eight bytes of the packet, of which the first is the most significant.
@@ -71,21 +75,21 @@ fn socket(ctx: &SkBuffContext) -> Option<NonNull<bpf_sock>> {
 }
 
 #[inline(always)]
-fn copy_dns_answer(ctx: &SkBuffContext) -> Option<()> {
+fn copy_dns_message(ctx: &SkBuffContext, servers_port: u32) -> Option<()> {
     let header = transport(ctx, UDP)?;
-    word(ctx, header).filter(|ports| ports >> 48 == DNS_PORT)?;
+    word(ctx, header).filter(|ports| ports >> servers_port & 0xffff == DNS_PORT)?;
     let start = header + UDP_HEADER;
     let length = u64::from(ctx.len().checked_sub(start)?);
-    if length > DnsAnswer::CAPACITY as u64 || length < 12 {
+    if length > DnsMessage::CAPACITY as u64 || length < 12 {
         return None;
     }
-    let Some(mut slot) = DNS_ANSWERS.reserve(0) else {
+    let Some(mut slot) = DNS_MESSAGES.reserve(0) else {
         maps::increment(&mut maps::vitals()?.lost_dns_answers);
         return None;
     };
     let answer = slot.as_mut_ptr();
     // This changes nothing, but older verifiers have to see both bounds on the value that the helper gets.
-    let length = (maps::opaque(length - 1) & (DnsAnswer::CAPACITY as u64 - 1)) + 1;
+    let length = (maps::opaque(length - 1) & (DnsMessage::CAPACITY as u64 - 1)) + 1;
     // SAFETY: the slot is ours until it is submitted, and `length` fits into its message.
     let result = unsafe {
         (*answer).length = length;

@@ -12,7 +12,7 @@ pub static CLOSED: Rule = Rule {
     new_listeners_after: 0,
     cut_after: 0,
     trial_ttl: 0,
-    stall_timeout: 0,
+    stale_from: 0,
     steer_to: Key::NONE,
     targets: 0,
     generation: 0,
@@ -49,6 +49,16 @@ impl Rules {
         Self { shared, own: own.unwrap_or(&CLOSED) }
     }
 
+    /// The generation of the circuit that the caller's handshakes count for.
+    #[inline(always)]
+    pub fn generation(&self, key: &Key) -> u64 {
+        // Plain reads become one through a chosen pointer, which Linux 6.1 rejects without CAP_PERFMON.
+        // SAFETY: a reference is valid and aligned.
+        let read = |rule: &Rule| u64::from(unsafe { core::ptr::read_volatile(&raw const rule.generation) });
+        let (shared, own) = (read(self.shared), read(self.own));
+        if key.scope == EVERYONE { shared } else { own }
+    }
+
     /// `None` if the caller may simply go ahead. A socket that is `bound` to a source address, a
     /// device or a mark may take a path of its own, of which others' handshakes say nothing.
     #[inline(always)]
@@ -57,13 +67,13 @@ impl Rules {
         if self.shared.has(Rule::FORCED) && self.shared.is_open(now) {
             return Some(shared);
         }
-        // A pod that tripped the address answers to its own circuit alone. It may be cut off by a
-        // NetworkPolicy, and would fail the node's trial every time.
         if !bound && self.own.is_tripped(now) {
             return Some(Decider { rule: self.own, scope: key.scope });
         }
-        let applies = if bound || key.is_in_namespace() {
-            now < self.shared.held_until
+        // A server or a NetworkPolicy may admit some callers and not others. So whoever has a path of
+        // its own is refused for others' sake only if the server itself was found to be failing.
+        let applies = if bound || key.scope != EVERYONE {
+            now < self.shared.held_until && !self.shared.has(Rule::HELD_FOR_PATH)
         } else {
             self.shared.is_tripped(now)
         };
@@ -72,7 +82,7 @@ impl Rules {
     }
 
     /// The rule that sends this caller to another address, if one does. A pod or namespace is not
-    /// steered while its own circuit wants a trial, since no dial by the agent can close that.
+/// steered while its own circuit wants a trial, since the agent may not be able to dial from there.
     #[inline(always)]
     pub fn steering(&self, key: &Key, control: &Control, now: u64) -> Option<&'static Rule> {
         let steers = |rule: &Rule| {

@@ -1,4 +1,4 @@
-//! Finds one field of `struct sock` in the kernel's type information (BTF).
+//! Finds two fields of `struct sock` in the kernel's type information (BTF).
 //!
 //! A C program would have the loader do this, but Rust cannot emit such relocations, and aya does
 //! not show a struct's members. The file is several megabytes, and the struct comes early, so it is
@@ -16,13 +16,15 @@ const LEAST_MEMBERS: u32 = 40;
 /// The length of a `struct sk_buff_head` comes after its two pointers.
 const QUEUE_LENGTH: u64 = 16;
 
-/// Where `struct sock` keeps the length of its error queue. `None` on a kernel without BTF.
-pub fn error_queue_offset() -> Option<u64> {
+/// Where `struct sock` keeps the length of its error queue, and its pending error. `None` on a kernel
+/// without BTF.
+pub fn error_offsets() -> Option<[u64; 2]> {
     let btf = File::open("/sys/kernel/btf/vmlinux").ok()?;
-    Some(member_offset(&btf, b"sock\0", b"sk_error_queue\0")? + QUEUE_LENGTH)
+    let [queue, error] = member_offsets(&btf, b"sock\0", [b"sk_error_queue\0", b"sk_err\0"])?;
+    Some([queue + QUEUE_LENGTH, error])
 }
 
-fn member_offset(btf: &File, parent: &[u8], member: &[u8]) -> Option<u64> {
+fn member_offsets(btf: &File, parent: &[u8], wanted: [&[u8]; 2]) -> Option<[u64; 2]> {
     let mut reader = BufReader::with_capacity(64 * 1024, btf);
     let [_, header_length, types, _, strings, _] = words(&mut reader)?;
     reader.seek_relative(i64::from(header_length + types) - 24).ok()?;
@@ -34,9 +36,12 @@ fn member_offset(btf: &File, parent: &[u8], member: &[u8]) -> Option<u64> {
         let [name, info, _] = words(&mut reader)?;
         let (kind, count) = (info >> 24 & 0x1f, info & 0xffff);
         if kind == STRUCT && count >= LEAST_MEMBERS && is_named(name, parent) {
-            let mut members = (0..count).map_while(|_| words::<3>(&mut reader));
-            let [_, _, bits] = members.find(|&[name, ..]| is_named(name, member))?;
-            return Some(u64::from(bits & 0xff_ffff) / 8);
+            let members: Vec<_> = (0..count).map_while(|_| words::<3>(&mut reader)).collect();
+            let [first, second] = wanted.map(|member| {
+                let [_, _, bits] = members.iter().find(|&&[name, ..]| is_named(name, member))?;
+                Some(u64::from(bits & 0xff_ffff) / 8)
+            });
+            return Some([first?, second?]);
         }
         // What follows a type's header depends on its kind.
         let rest = match kind {

@@ -1,17 +1,16 @@
-//! Reads the DNS answers that the ingress hook has copied. They are a stranger's bytes.
+//! Reads the DNS messages that the hooks have copied. They are a stranger's bytes.
 
-use std::net::IpAddr;
-
-use hickory_proto::op::{Message, MessageType};
+use breaker_core::Event;
+use hickory_proto::op::{Message, MessageType, ResponseCode};
 
 /// The longest name that DNS allows, as text. One that is longer once escaped is no host's.
 const MAX_NAME_BYTES: usize = 253;
 
-/// The name that was asked for, and its addresses. An alias's own name is left out, since the
-/// program's user would not know it.
+/// What the message says about the name that was asked for. An alias's own name is left out, since
+/// the program's user would not know it.
 ///
 /// The name is in lower case and printable ASCII, with any other byte escaped as in a zone file.
-pub fn parse_answer(message: &[u8]) -> Option<(String, Vec<IpAddr>)> {
+pub fn parse_message(message: &[u8]) -> Option<Event> {
     let message = Message::from_vec(message).ok()?;
     let mut name = message.queries.first()?.name().to_lowercase();
     name.set_fqdn(false);
@@ -22,9 +21,12 @@ pub fn parse_answer(message: &[u8]) -> Option<(String, Vec<IpAddr>)> {
             addresses.push(ip.to_canonical());
         }
     }
-    let is_answer = message.metadata.message_type == MessageType::Response;
     let is_name = (1..=MAX_NAME_BYTES).contains(&name.len());
-    (is_answer && is_name && !addresses.is_empty()).then_some((name, addresses))
+    is_name.then_some(match (message.metadata.message_type, message.metadata.response_code) {
+        (MessageType::Query, _) => Event::Queried(name),
+        (_, ResponseCode::ServFail | ResponseCode::Refused) => Event::LookupFailed(name),
+        _ => Event::Named(name, addresses),
+    })
 }
 
 #[cfg(test)]
@@ -32,6 +34,14 @@ mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
+
+    fn parse_answer(message: &[u8]) -> Option<(String, Vec<std::net::IpAddr>)> {
+        match parse_message(message)? {
+            Event::Named(name, addresses) => Some((name, addresses)),
+            Event::Queried(name) | Event::LookupFailed(name) => Some((name, Vec::new())),
+            _ => None,
+        }
+    }
 
     /// An answer with an alias, and then one address.
     fn answer(labels: &[&[u8]]) -> Vec<u8> {

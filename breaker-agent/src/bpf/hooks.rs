@@ -117,10 +117,9 @@ impl Loaded {
         let mut take = |name: &str| -> Result<Map> {
             hooks.object.take_map(name).with_context(|| format!("no map {name}"))
         };
-        let error_queue =
-            (full && placement.cgroup.is_some()).then(btf::error_queue_offset).flatten();
-        let maps = Maps::new(&mut take, way, cgroup, placement.per_pod, error_queue)?;
-        let buffers = RingBuffers::new(take("EVENTS")?, take("DNS_ANSWERS")?, log)?;
+        let offsets = (full && placement.cgroup.is_some()).then(btf::error_offsets).flatten();
+        let maps = Maps::new(&mut take, way, cgroup, placement.per_pod, offsets)?;
+        let buffers = RingBuffers::new(take("EVENTS")?, take("DNS_MESSAGES")?, log)?;
         let own_sockets = OwnSockets::new(take("ATTEMPTS")?)?;
         if way == Way::Rewrite && placement.cgroup.is_some() {
             hooks.loopbacks = Some(Loopbacks::new(take("DEAD_LOOPBACKS")?)?);

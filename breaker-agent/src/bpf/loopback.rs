@@ -10,7 +10,6 @@ use std::{
 use anyhow::Result;
 use aya::maps::{HashMap, Map, MapData};
 use breaker_common::{EVERYONE, Key};
-use tokio::time::timeout;
 
 use super::sys::Plain;
 
@@ -38,14 +37,14 @@ impl Loopbacks {
     /// Returns the trouble, if IPv4 has one. Many a host has no IPv6 at all, which troubles nobody.
     pub async fn check(
         &mut self,
-        connect: impl AsyncFn(SocketAddr) -> io::Result<()>,
+        connect: impl AsyncFn(SocketAddr, Duration) -> io::Result<()>,
     ) -> Option<String> {
         self.due = Instant::now() + INTERVAL;
         let mut trouble = None;
         for address in LOOPBACKS.map(|ip| SocketAddr::new(ip, 0)) {
             let key = Plain(Key::new(EVERYONE, address).loopback_beside(self.netns));
-            let result = timeout(PATIENCE, connect(address)).await;
-            if matches!(result, Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused) {
+            let result = connect(address, PATIENCE).await;
+            if matches!(result, Err(error) if error.kind() == ErrorKind::ConnectionRefused) {
                 _ = self.dead.remove(&key);
                 continue;
             }

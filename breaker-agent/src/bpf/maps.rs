@@ -12,7 +12,7 @@ use anyhow::Result;
 use aya::maps::{Array, HashMap, Map, MapData, MapError, SkStorage};
 use breaker_common::{
     Attempt, Caller, CallerRecord, Control, Counters, EVERYONE, Key, NAMESPACE, Program, Rule,
-    Sender, Turn, Vitals, mode,
+    Sender, Turn, Vitals, WriteCut, mode,
 };
 use breaker_core::{PodId, PodMode, Scope, Successes, Time};
 
@@ -48,6 +48,7 @@ pub struct Maps {
     callers: Table<Caller, CallerRecord>,
     senders: Table<Sender, CallerRecord>,
     targets: Table<Turn, Key>,
+    write_cuts: Table<u64, WriteCut>,
     programs: Table<Program, u64>,
     reached: Table<Key, u64>,
     speaks_tls: Table<Key, u64>,
@@ -57,7 +58,8 @@ pub struct Maps {
     pub(super) netns: u64,
     cgroup: u64,
     pods_root: u64,
-    error_queue_offset: u64,
+    /// Of `struct sock`'s error queue and pending error, or zeros.
+    error_offsets: [u64; 2],
     /// The entries in `rules`.
     pub rule_count: usize,
     /// Rules that the kernel had no room for.
@@ -95,7 +97,7 @@ impl Maps {
         way: Way,
         cgroup: u64,
         per_pod: bool,
-        error_queue_offset: Option<u64>,
+        error_offsets: Option<[u64; 2]>,
     ) -> Result<Self> {
         Ok(Self {
             control: take("CONTROL")?.try_into()?,
@@ -112,7 +114,8 @@ impl Maps {
             netns: if way == Way::Errno { sys::netns_cookie()? } else { 0 },
             cgroup,
             pods_root: if per_pod { cgroup } else { 0 },
-            error_queue_offset: error_queue_offset.unwrap_or(0),
+            error_offsets: error_offsets.unwrap_or_default(),
+            write_cuts: take("WRITE_CUTS")?.try_into()?,
             rule_count: 0,
             waiting: BTreeMap::new(),
         })
@@ -126,7 +129,8 @@ impl Maps {
             cgroup: self.cgroup,
             recent: nanos(RECENT_SUCCESS),
             slow: nanos(settings.slow),
-            error_queue_offset: self.error_queue_offset,
+            error_queue_offset: self.error_offsets[0],
+            error_offset: if settings.notes_programs { self.error_offsets[1] } else { 0 },
             discover: settings.discover.into(),
             paused: settings.paused.into(),
             notes_programs: settings.notes_programs.into(),
@@ -163,13 +167,14 @@ impl Maps {
             new_listeners_after: wanted.new_listeners_after.map_or(0, |after| after.0),
             cut_after: nanos(wanted.cut_after),
             trial_ttl: nanos(wanted.trial_ttl),
-            stall_timeout: wanted.stall_timeout.map_or(0, nanos),
+            stale_from: wanted.stale_from.map_or(0, |from| from.0),
             steer_to: wanted.steer_to.map_or(Key::NONE, |to| Key::new(EVERYONE, to)),
             targets: wanted.targets as u64,
             generation: wanted.generation,
             flags: flag(wanted.enabled, Rule::ENFORCE)
                 | flag(wanted.exempt, Rule::EXEMPT)
-                | flag(wanted.forced, Rule::FORCED),
+                | flag(wanted.forced, Rule::FORCED)
+                | flag(wanted.is_held_for_path, Rule::HELD_FOR_PATH),
         };
         self.write(address, scope, rule)
     }
@@ -205,6 +210,31 @@ impl Maps {
         while self.targets.remove(&turn(address, scope, index)).is_ok() {
             index += 1;
         }
+    }
+
+    /// Tells the hooks when to end a stalled write, or with `None` that they are not to.
+    pub fn set_write_cut(
+        &mut self,
+        id: u64,
+        wanted: Option<breaker_core::WriteCut>,
+    ) -> Result<(), MapError> {
+        let Some(wanted) = wanted else {
+            // It is not there if the map was full.
+            _ = self.write_cuts.remove(&Plain(id));
+            return Ok(());
+        };
+        let cut = WriteCut {
+            deadline: wanted.deadline.0,
+            may_add: wanted.adds_retransmission.into(),
+            may_delay: wanted.delays_retransmission.into(),
+        };
+        self.write_cuts.insert(Plain(id), Plain(cut), 0)
+    }
+
+    /// When each address that has no counters was last reached, as far as the hooks remember.
+    pub fn reached(&self) -> impl Iterator<Item = (SocketAddr, Time)> {
+        let entries = self.reached.iter().take(breaker_common::MAX_REACHED).flatten();
+        entries.map(|(key, at)| (key.0.address(), Time(at.0)))
     }
 
     /// Writes the waiting rules, as far as there is room now.

@@ -4,15 +4,17 @@ use std::{io, net::SocketAddr, time::Duration};
 
 use aya::maps::{Map, MapData, MapError, RingBuf};
 use aya_log::EbpfLogger;
-use breaker_common::{Attempt, DnsAnswer, Event, Process};
-use breaker_core::{Connection, Ending, Handshake, Scope, Stamp, Successes, Time};
+use breaker_common::{Attempt, DnsMessage, Event, Process};
+use breaker_core::{
+    Connection, Ending, Event as Fact, Fault, Handshake, Scope, Stamp, Successes, Time, WriteStall,
+};
 use tracing::log::Log;
 
 use super::{dns, maps::scope_of, sys::Readable};
 
 #[derive(Clone, Debug)]
 pub enum Report {
-    Model(breaker_core::Event),
+    Model(Fact),
     /// A process was refused this address, or else steered from it.
     Met {
         address: SocketAddr,
@@ -20,6 +22,8 @@ pub enum Report {
         process: Process,
         refused: bool,
     },
+    /// A hook has set this socket's `TCP_USER_TIMEOUT` only to shorten its timer.
+    TimerSet(u64),
 }
 
 type Logger = EbpfLogger<&'static dyn Log>;
@@ -67,11 +71,10 @@ impl Reports {
         }
     }
 
-    /// The oldest DNS message. It holds `None` if that names no address.
-    pub fn pop_answer(&mut self) -> Option<Option<breaker_core::Event>> {
-        let DnsAnswer { length, message } = bytemuck::pod_read_unaligned(&self.answers.next()?);
-        let answer = message.as_flattened().get(..length as usize).and_then(dns::parse_answer);
-        Some(answer.map(|(name, addresses)| breaker_core::Event::Named(name, addresses)))
+    /// The oldest DNS message. It holds `None` if that makes no sense.
+    pub fn pop_dns(&mut self) -> Option<Option<Fact>> {
+        let DnsMessage { length, message } = bytemuck::pod_read_unaligned(&self.answers.next()?);
+        Some(message.as_flattened().get(..length as usize).and_then(dns::parse_message))
     }
 
     /// The oldest report, with the time at which it was made.
@@ -84,33 +87,38 @@ impl Reports {
 fn decode(event: &Event) -> Report {
     let attempt = &event.attempt;
     let (address, started) = (attempt.key.address(), Time(attempt.started));
-    let stamp = |generation: u64, trial| Stamp {
-        generation: generation as u32,
-        trial: attempt.has(trial).then_some(started),
+    let stamp = Stamp {
+        generation: attempt.generation as u32,
+        trial: attempt.has(Attempt::TRIAL).then_some(started),
     };
-    let handshake = Handshake {
-        id: attempt.id,
-        address,
-        scope: scope_of(&attempt.key),
-        started,
-        shared: stamp(attempt.shared_generation, Attempt::SHARED_TRIAL),
-        own: stamp(attempt.own_generation, Attempt::OWN_TRIAL),
-    };
-    let connection = Connection { id: attempt.id, address, scope: handshake.scope, since: started };
+    let (id, scope) = (attempt.id, scope_of(&attempt.key));
+    let (handshake, connection) =
+        (Handshake { id, address, scope, started, stamp }, Connection { id, address, scope });
     let ending = match event.kind {
         Event::STALLED => {
             // The gaps between retransmissions double, so the next is due before this.
             let at = Time(event.at);
             let lapses = at + at.since(started).mul_f64(1.5) + Duration::from_secs(2);
-            return Report::Model(breaker_core::Event::Stalled { connection, lapses });
+            let earlier = ((attempt.segments >> 32) as u32, attempt.segments as u32);
+            let has_own_timeout = attempt.user_timeout != 0;
+            return Report::Model(Fact::Stalled(
+                connection,
+                WriteStall { since: started, lapses, earlier, has_own_timeout },
+            ));
         }
-        Event::STALL_ENDED => return Report::Model(breaker_core::Event::StallEnded(connection)),
+        Event::STALL_ENDED => return Report::Model(Fact::StallEnded(connection)),
+        Event::TIMER_SET => return Report::TimerSet(id),
+        Event::STALL_CUT => return Report::Model(Fact::Broken(address, scope, Fault::Stalled)),
+        Event::CONNECTION_RESET => {
+            return Report::Model(Fact::Broken(address, scope, Fault::Reset));
+        }
+        Event::UNREFUSED => return Report::Model(Fact::Unrefused(address, scope)),
         Event::PENDING => {
-            return Report::Model(breaker_core::Event::HandshakePending(handshake));
+            return Report::Model(Fact::HandshakePending(handshake));
         }
         Event::REFUSED | Event::STEERED => {
             let (process, refused) = (attempt.process, event.kind == Event::REFUSED);
-            return Report::Met { address, scope: handshake.scope, process, refused };
+            return Report::Met { address, scope, process, refused };
         }
         Event::ESTABLISHED => Ending::Established,
         Event::RESET => Ending::Reset,
@@ -125,5 +133,5 @@ fn decode(event: &Event) -> Report {
         latest_shared: Time(event.last_shared_success),
     };
     let at = Time(event.at);
-    Report::Model(breaker_core::Event::HandshakeEnded { handshake, ending, at, successes })
+    Report::Model(Fact::HandshakeEnded { handshake, ending, at, successes })
 }

@@ -65,20 +65,31 @@ pub fn netns_cookie() -> io::Result<u64> {
     netns_cookie_of(&Socket::new(Domain::UNIX, Type::DGRAM, None)?)
 }
 
+/// The cookie of the network namespace that a socket was made in.
 pub fn netns_cookie_of(socket: &Socket) -> io::Result<u64> {
     const SO_NETNS_COOKIE: libc::c_int = 71;
-    let (mut cookie, mut length) = (0_u64, size_of::<u64>() as libc::socklen_t);
-    // SAFETY: `cookie` is `length` bytes long, and both outlive the call.
+    socket_option(socket, SO_NETNS_COOKIE)
+}
+
+/// How many packets have come for a socket, and were dropped by its filter or for lack of room.
+pub fn dropped_packets(socket: &Socket) -> io::Result<u32> {
+    const SO_MEMINFO: libc::c_int = 55;
+    socket_option(socket, SO_MEMINFO).map(|[.., drops]: [u32; 9]| drops)
+}
+
+fn socket_option<T: bytemuck::Pod>(socket: &Socket, name: libc::c_int) -> io::Result<T> {
+    let (mut value, mut length) = (T::zeroed(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: `value` is `length` bytes long and may hold any, and both outlive the call.
     Errno::result(unsafe {
         libc::getsockopt(
             socket.as_raw_fd(),
             libc::SOL_SOCKET,
-            SO_NETNS_COOKIE,
-            (&raw mut cookie).cast(),
+            name,
+            (&raw mut value).cast(),
             &raw mut length,
         )
     })?;
-    Ok(cookie)
+    Ok(value)
 }
 
 /// An interface's driver. `/sys` would answer for the namespace that mounted it, not for ours.

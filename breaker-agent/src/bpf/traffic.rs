@@ -65,7 +65,7 @@ impl TrafficHooks {
             self.counted = (packets, now);
         }
         let holds = by_cpu.iter().any(|it| clock::now().0 < it.0.hold_wanted_until);
-        let egress = holds || (wanted.hellos && now >= self.rests_until);
+        let egress = holds || ((wanted.hellos || wanted.names) && now >= self.rests_until);
         let hooks = [
             ("ingress", CgroupSkbAttachType::Ingress, &mut self.ingress, wanted.names),
             ("egress", CgroupSkbAttachType::Egress, &mut self.egress, egress),

@@ -258,17 +258,9 @@ impl Config {
         self.upstreams.iter().flat_map(|upstream| &upstream.endpoints)
     }
 
-    /// Whether any address's silence is a reason to dial it.
+    /// Whether any address's unanswered ClientHellos count.
     pub fn watches_silence(&self) -> bool {
         self.kernel.discover || self.endpoints().any(|endpoint| endpoint.policy.break_on.silence)
-    }
-
-    /// Whether any established connection may be cut for having stalled.
-    pub fn has_stall_timeout(&self) -> bool {
-        let listed = self.endpoints().map(|endpoint| &*endpoint.policy);
-        // A Service's annotations may set one.
-        self.kubernetes.services
-            || listed.chain([&self.defaults]).any(|policy| policy.stall_timeout.is_some())
     }
 
     /// Whether the agent has circuits for addresses that are not listed.

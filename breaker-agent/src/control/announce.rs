@@ -3,49 +3,84 @@
 use std::{net::SocketAddr, sync::atomic::Ordering::Relaxed};
 
 use breaker_core::{
-    Balance, Cause, PodId, Scope, State, Subject, Target, Transition, address_reports, balance,
-    watch,
+    Balance, Cause, Fault, Plan, PodId, Scope, State, Subject, Tables, Target, Transition,
+    address_reports, balance, enforcement,
 };
+use tokio::sync::mpsc;
 
-use super::{journal::Entry, state::Control, traffic::Sources};
+use super::{
+    journal::{Entry, Journal},
+    pods::Pods,
+};
 use crate::{
     api::{Done, EventKind},
     clock::{self, Moment},
     english::{self, named},
     event::Notice,
-    snapshot::{Part, Series},
+    routes::{Catalog, Directory},
+    snapshot::{Condition, Part},
 };
 
 /// A sentence names so many of a Service's failed backends.
 const BACKENDS_NAMED: usize = 3;
 
-impl Control {
-    pub fn announce(&mut self, Transition { subject, from, to }: Transition) {
-        let target = match subject {
-            Subject::Address(address, _) => Target::Address(address),
-            Subject::Endpoint(id) => Target::Endpoint(id),
-        };
-        self.recorder.on_transition(
-            target,
-            (to.state, &to.cause),
-            self.model.tables(),
-            clock::now(),
+/// What is kept for people: the journal, the pods' names, and how the agent itself is doing.
+pub struct Announcer {
+    pub journal: Journal,
+    pub pods: Pods,
+    pub condition: Condition,
+    pub notices: mpsc::Sender<Notice>,
+}
+
+/// What is needed to put an address or a circuit into words.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub tables: &'a Tables,
+    pub catalog: &'a Catalog,
+    pub directory: &'a Directory,
+}
+
+impl View<'_> {
+    fn names_of(self, address: SocketAddr) -> Vec<String> {
+        self.directory.names_of(address.ip(), self.tables)
+    }
+
+    fn named(self, address: SocketAddr) -> String {
+        named(address, &self.names_of(address))
+    }
+
+    /// Such as `2 of 3 backends, away from shop/web-1 (10.0.0.7:80): connect timeout`.
+    fn describe(self, Balance { backends, targets, failed }: &Balance) -> String {
+        let share = format!("{} of {}", targets.len(), english::count(*backends as u64, "backend"));
+        let Some(first) = failed.first() else { return share };
+        let mut names: Vec<_> =
+            failed.iter().take(BACKENDS_NAMED).map(|backend| self.named(backend.address)).collect();
+        names.extend(
+            (failed.len() > names.len()).then(|| format!("{} more", failed.len() - names.len())),
         );
-        let sources = Sources::new(&self.catalog, &self.kernel);
+        format!("{share}, away from {}: {}", names.join(", "), english::cause(&first.report.cause))
+    }
+}
+
+impl Announcer {
+    /// Records the plan's transitions, and its changes to steering.
+    pub fn apply(&mut self, plan: &Plan, view: View) {
+        plan.transitions.iter().for_each(|transition| self.on_transition(transition, view));
+        for &(at, scope, to) in &plan.steering {
+            self.on_steering(at, scope, to.map(|to| to.to_string()), view);
+        }
+        for &(at, scope, _) in &plan.targets {
+            let balance = balance(view.tables, at, scope, clock::now());
+            let steered = balance.filter(|balance| !balance.targets.is_empty());
+            self.on_steering(at, scope, steered.map(|balance| view.describe(&balance)), view);
+        }
+    }
+
+    fn on_transition(&mut self, &Transition { subject, from, ref to }: &Transition, view: View) {
         let about = match subject {
-            Subject::Address(address, scope) => {
-                self.traffic.on_trouble(Series::Address(address), 0, sources, clock::now());
-                self.entry_about(address, scope)
-            }
+            Subject::Address(address, scope) => self.entry_about(address, scope, view),
             Subject::Endpoint(id) => {
-                let Some(endpoint) = self.catalog.endpoint(id) else { return };
-                self.traffic.on_trouble(
-                    Series::Upstream(endpoint.upstream_id),
-                    0,
-                    sources,
-                    clock::now(),
-                );
-                self.traffic.on_trouble(Series::Endpoint(id), 0, sources, clock::now());
+                let Some(endpoint) = view.catalog.endpoint(id) else { return };
                 endpoint.state.transitions[to.state as usize].fetch_add(1, Relaxed);
                 Entry {
                     target: Some(endpoint.target.clone()),
@@ -64,74 +99,48 @@ impl Control {
         });
     }
 
-    pub fn announce_steering(&mut self, at: SocketAddr, scope: Scope, to: Option<SocketAddr>) {
-        let watch = watch(self.model.tables(), at, scope, clock::now());
-        if self.kernel.is_some() && watch.is_some_and(|it| it.enforced) {
+    fn on_steering(&mut self, at: SocketAddr, scope: Scope, to: Option<String>, view: View) {
+        let has_hooks = self.condition.attachment.cgroup.is_some();
+        if has_hooks && enforcement(view.tables, Target::Address(at), scope).is_enforced() {
             let reason = to.map_or("its clients are no longer steered".into(), |to| {
                 format!("steering its clients to {to}")
             });
             self.journal.record(Entry {
                 kind: EventKind::Steering,
                 reason,
-                ..self.entry_about(at, scope)
+                ..self.entry_about(at, scope, view)
             });
         }
     }
 
+    /// A connection has been cut, which may happen while its address is Closed.
+    pub fn on_cut(&mut self, at: SocketAddr, scope: Scope, fault: &Fault, view: View) {
+        let reason = format!("ended a waiting connection: {}", english::fault(fault));
+        self.journal.record(Entry {
+            kind: EventKind::Refusal,
+            reason,
+            ..self.entry_about(at, scope, view)
+        });
+    }
+
     /// A transition of an address, with no reason yet.
-    fn entry_about(&self, address: SocketAddr, scope: Scope) -> Entry {
+    fn entry_about(&self, address: SocketAddr, scope: Scope, view: View) -> Entry {
         Entry {
             target: Some(address.to_string()),
-            names: self.names_of(address),
+            names: view.names_of(address),
             caller: self.pods.names().who(scope),
             ..Entry::new(EventKind::Transition, String::new())
         }
     }
 
-    /// A pod's connects to a Service go to other backends now.
-    pub fn announce_targets(&mut self, at: SocketAddr, scope: Scope) {
-        let (tables, now) = (self.model.tables(), clock::now());
-        if watch(tables, at, scope, now).is_some_and(|it| it.enforced) {
-            let reason = match balance(tables, at, scope, now).filter(|it| !it.targets.is_empty()) {
-                Some(balance) => format!("steering its clients to {}", self.describe(&balance)),
-                None => "its clients are no longer steered".into(),
-            };
-            self.journal.record(Entry {
-                kind: EventKind::Steering,
-                reason,
-                ..self.entry_about(at, scope)
-            });
-        }
-    }
-
-    fn names_of(&self, address: SocketAddr) -> Vec<String> {
-        self.directory.names_of(address.ip(), self.model.tables())
-    }
-
-    fn named(&self, address: SocketAddr) -> String {
-        named(address, &self.names_of(address))
-    }
-
-    /// Such as `2 of 3 backends, away from shop/web-1 (10.0.0.7:80): connect timeout`.
-    fn describe(&self, Balance { backends, targets, failed }: &Balance) -> String {
-        let share = format!("{} of {}", targets.len(), english::count(*backends as u64, "backend"));
-        let Some(first) = failed.first() else { return share };
-        let mut names: Vec<_> =
-            failed.iter().take(BACKENDS_NAMED).map(|it| self.named(it.address)).collect();
-        names.extend(
-            (failed.len() > names.len()).then(|| format!("{} more", failed.len() - names.len())),
-        );
-        format!("{share}, away from {}: {}", names.join(", "), english::cause(&first.report.cause))
-    }
-
     /// A pod was `refused` an address, or else steered from it.
-    pub fn announce_to_pod(&mut self, address: SocketAddr, pod: PodId, refused: bool) {
+    pub fn on_pod_met(&mut self, address: SocketAddr, pod: PodId, refused: bool, view: View) {
         let (scope, now) = (Scope::Pod(pod), clock::now());
         if !self.pods.is_worth_reporting((pod, address, refused), now) {
             return;
         }
         // The pod's own circuit comes after the node's, and decides if it has tripped.
-        let tables = self.model.tables();
+        let tables = view.tables;
         let deciding = address_reports(tables, address, now)
             .filter(|it| it.scope == Scope::Shared || it.scope == scope)
             .filter(|it| {
@@ -152,7 +161,7 @@ impl Control {
             }
             (false, None) => "until it answers again".into(),
         };
-        let target = self.named(address);
+        let target = view.named(address);
         let (reason, message) = match (
             balance(tables, address, scope, now),
             deciding.and_then(|it| it.rule.steer_to),
@@ -165,37 +174,38 @@ impl Control {
                 "ConnectionsSteered",
                 format!(
                     "Connections to {target} are steered to {}. That lasts until every backend answers again.",
-                    self.describe(&balance)
+                    view.describe(&balance)
                 ),
             ),
             (_, Some(other)) => (
                 "ConnectionsSteered",
                 format!(
                     "Connections to {target} are steered to {}: {why}. That lasts {until}.",
-                    self.named(other)
+                    view.named(other)
                 ),
             ),
             _ => return,
         };
         if let Some(pod) =
-            self.pods.names().enrolled.get(&pod).filter(|_| self.catalog.config.kubernetes.events)
+            self.pods.names().enrolled.get(&pod).filter(|_| view.catalog.config.kubernetes.events)
         {
             let (object, uid, about) = (pod.name.clone(), pod.uid.clone(), address.to_string());
             _ = self.notices.try_send(Notice { kind: "Pod", object, uid, reason, about, message });
         }
         if refused {
             let (kind, reason) = (EventKind::Refusal, format!("refused a connection: {why}"));
-            self.journal.record(Entry { kind, reason, ..self.entry_about(address, scope) });
+            self.journal.record(Entry { kind, reason, ..self.entry_about(address, scope, view) });
         }
     }
 
     /// What an operator has done, or what has come of it.
-    pub fn announce_control(&mut self, sentences: impl IntoIterator<Item = String>) {
+    pub fn on_control(&mut self, sentences: impl IntoIterator<Item = String>) {
         sentences
             .into_iter()
             .for_each(|it| self.journal.record(Entry::new(EventKind::Control, it)));
     }
 
+    /// Records how a reload has ended, with its warnings.
     pub fn on_reloaded(&mut self, result: Result<Done, String>) {
         self.condition.config_error = result.as_ref().err().cloned();
         let warnings = match result {

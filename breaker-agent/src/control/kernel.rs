@@ -3,7 +3,6 @@
 use std::{
     collections::{HashMap, VecDeque},
     net::SocketAddr,
-    sync::Arc,
 };
 
 use aya::maps::MapError;
@@ -18,7 +17,7 @@ use crate::{
     api::EventKind,
     bpf::{Maps, Settings, scope_of},
     clock,
-    routes::{Catalog, Endpoint},
+    routes::Catalog,
     snapshot::{self, Caller, Tally},
 };
 
@@ -44,7 +43,7 @@ impl Kernel {
 
     pub fn apply(
         &mut self,
-        Plan { targets, rules, .. }: &Plan,
+        Plan { targets, rules, write_cuts, .. }: &Plan,
         catalog: &Catalog,
         tables: &Tables,
         journal: &mut Journal,
@@ -64,8 +63,12 @@ impl Kernel {
             let written = self.maps.set_rule(at, scope, &rule);
             self.check(written, journal);
             if rule.open_until.or(rule.held_until).is_some() || rule.steers() {
-                self.refusals.open(at, || catalog.owner(tables.endpoints_at(at)).cloned());
+                self.follow(at, catalog, tables);
             }
+        }
+        for &(id, cut) in write_cuts {
+            let written = self.maps.set_write_cut(id, cut);
+            self.check(written, journal);
         }
         // Where a list has changed twice in one step, the later one counts.
         let lengths: HashMap<_, _> = targets.iter().map(|it| ((it.0, it.1), it.2.len())).collect();
@@ -93,18 +96,18 @@ impl Kernel {
         std::mem::replace(&mut self.lost_reports, lost) != lost
     }
 
-    /// Where no connection was seen to begin, the port has to tell.
-    pub fn speaks_tls(&self, at: SocketAddr) -> bool {
-        self.maps.speaks_tls(at).unwrap_or(at.port() == 443)
+    /// Starts to collect the counts of an address whose callers have been turned away.
+    pub fn follow(&mut self, at: SocketAddr, catalog: &Catalog, tables: &Tables) {
+        self.refusals.open(at, || catalog.owner(tables.endpoints_at(at)).cloned());
     }
 
-    pub fn count_freed(
-        &mut self,
-        (address, scope, process): (SocketAddr, Scope, Process),
-        owner: impl FnOnce() -> Option<Arc<Endpoint>>,
-    ) {
-        self.refusals.open(address, owner).freed_by_agent += 1;
-        let is_same = |it: &Caller| (it.address, it.process.cgroup) == (address, process.cgroup);
+    /// Counts a connection that the agent has cut itself, at an address that is being followed.
+    pub fn count_freed(&mut self, address: SocketAddr, scope: Scope, process: Process) {
+        self.refusals.open(address, || None).freed_by_agent += 1;
+        let is_same = |it: &Caller| {
+            (it.address, it.process.cgroup, it.process.pid)
+                == (address, process.cgroup, process.pid)
+        };
         let known = self.freed.iter().position(is_same).and_then(|it| self.freed.remove(it));
         let tally = Tally { freed: known.map_or(0, |it| it.tally.freed) + 1, ..Tally::default() };
         if self.freed.len() == MAX_CALLERS {
@@ -145,16 +148,24 @@ impl Kernel {
         self.refusals.collect(&self.maps, catalog);
     }
 
-    pub fn tally(&mut self, at: SocketAddr, catalog: &Catalog) -> Tally {
-        self.refusals.tally(at, &self.maps, catalog)
-    }
-
     pub fn reassign(&mut self, catalog: &Catalog, tables: &Tables) {
         self.refusals.reassign(&self.maps, catalog, tables);
     }
 
-    pub fn snapshot(&mut self, catalog: &Catalog) -> snapshot::Kernel {
+    pub fn snapshot(&mut self, catalog: &Catalog, tables: &Tables) -> snapshot::Kernel {
         self.collect(catalog);
+        let mut reached = HashMap::<SocketAddr, Time>::new();
+        if catalog.config.is_for_job {
+            let listed =
+                catalog.endpoints().flat_map(|(_, endpoint)| tables.addresses_of(endpoint.id));
+            let counted = listed.copied().chain(tables.discovered());
+            let counted = counted.map(|at| (at, self.maps.successes(at, Scope::Shared).latest));
+            for (at, time) in self.maps.reached().chain(counted).filter(|&(_, time)| time > Time(0))
+            {
+                let latest = reached.entry(at).or_default();
+                *latest = time.max(*latest);
+            }
+        }
         snapshot::Kernel {
             vitals: self.maps.vitals(),
             rule_count: self.maps.rule_count,
@@ -164,6 +175,8 @@ impl Kernel {
             complete_since: self.refusals.complete_since,
             callers: self.callers(),
             programs: self.maps.programs(),
+            earlier: self.refusals.earlier.clone(),
+            reached,
         }
     }
 

@@ -21,11 +21,16 @@ use crate::{
     snapshot::Tally,
 };
 
+/// As many as a job's report has outages.
+const MAX_EARLIER: usize = 1_024;
+
 pub struct Refusals {
     /// Only addresses that have tripped, so a scrape costs the healthy ones no system call.
     addresses: HashMap<SocketAddr, Collected>,
     /// An address that is not in there has not been refused since then.
     pub complete_since: Time,
+    /// Under `exec`, what was done at the addresses that have left the kernel's maps.
+    pub earlier: HashMap<SocketAddr, Tally>,
 }
 
 pub struct Collected {
@@ -38,7 +43,7 @@ pub struct Collected {
 
 impl Refusals {
     pub fn new(now: Time) -> Self {
-        Self { addresses: HashMap::new(), complete_since: now }
+        Self { addresses: HashMap::new(), complete_since: now, earlier: HashMap::new() }
     }
 
     pub fn open(
@@ -54,6 +59,10 @@ impl Refusals {
     pub fn close(&mut self, at: SocketAddr, maps: &Maps, catalog: &Catalog) {
         if let Some(mut collected) = self.addresses.remove(&at) {
             collected.update(at, maps, catalog);
+            if catalog.config.is_for_job && self.earlier.len() < MAX_EARLIER {
+                let earlier = self.earlier.entry(at).or_default();
+                *earlier = *earlier + collected.tally();
+            }
             if collected.refused() > 0 {
                 self.complete_since = clock::now();
             }
@@ -77,12 +86,6 @@ impl Refusals {
 
     pub fn by_address(&self) -> impl Iterator<Item = (SocketAddr, Tally)> {
         self.addresses.iter().map(|(&at, it)| (at, it.tally()))
-    }
-
-    pub fn tally(&mut self, at: SocketAddr, maps: &Maps, catalog: &Catalog) -> Tally {
-        let Some(collected) = self.addresses.get_mut(&at) else { return Tally::default() };
-        collected.update(at, maps, catalog);
-        collected.tally()
     }
 }
 

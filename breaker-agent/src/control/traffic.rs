@@ -9,15 +9,11 @@ use std::{
     time::Duration,
 };
 
-use breaker_core::{Scope, Tables, Time};
+use breaker_core::{Plan, Scope, Subject, Tables, Time};
 use tokio::sync::watch;
 
-use super::kernel::Kernel;
-use crate::{
-    bpf::Maps,
-    routes::Catalog,
-    snapshot::{Calls, Series},
-};
+use super::counts::Totals;
+use crate::snapshot::{Calls, Series};
 
 const FOLLOWED_FROM_START: usize = 128;
 const MAX_FOLLOWED: usize = 256;
@@ -29,13 +25,6 @@ pub struct Traffic {
     followed: HashMap<Series, Followed>,
 }
 
-/// Where the running totals are.
-#[derive(Clone, Copy)]
-pub struct Sources<'a> {
-    catalog: &'a Catalog,
-    maps: Option<&'a Maps>,
-}
-
 struct Followed {
     /// The running totals at the last sample. Calls from before it was followed belong to no one time.
     totals: Calls,
@@ -44,21 +33,15 @@ struct Followed {
     troubled: Time,
 }
 
-impl<'a> Sources<'a> {
-    pub fn new(catalog: &'a Catalog, kernel: &'a Option<Kernel>) -> Self {
-        Self { catalog, maps: kernel.as_ref().map(|kernel| &kernel.maps) }
-    }
-}
-
 impl Traffic {
     /// Follows a healthy circuit, if it is among the first.
-    pub fn on_listed(&mut self, series: Series, sources: Sources) {
+    pub fn on_listed(&mut self, series: Series, sources: Totals) {
         if self.followed.len() < FOLLOWED_FROM_START {
             self.follow(series, sources);
         }
     }
 
-    fn follow(&mut self, series: Series, sources: Sources) -> &mut Followed {
+    fn follow(&mut self, series: Series, sources: Totals) -> &mut Followed {
         self.followed.entry(series).or_insert_with(|| Followed {
             totals: totals(series, 0, sources),
             failed_handshakes: 0,
@@ -66,14 +49,30 @@ impl Traffic {
         })
     }
 
+    /// Follows each circuit that the plan shows to be in trouble.
+    pub fn apply(&mut self, plan: &Plan, sources: Totals, now: Time) {
+        for &(at, _) in &plan.failed_handshakes {
+            self.on_trouble(Series::Address(at), 1, sources, now);
+        }
+        for transition in &plan.transitions {
+            let series = match transition.subject {
+                Subject::Address(at, _) => vec![Series::Address(at)],
+                Subject::Endpoint(id) => {
+                    let upstream =
+                        sources.catalog.endpoint(id).map(|endpoint| endpoint.upstream_id);
+                    upstream
+                        .map(Series::Upstream)
+                        .into_iter()
+                        .chain([Series::Endpoint(id)])
+                        .collect()
+                }
+            };
+            series.into_iter().for_each(|series| self.on_trouble(series, 0, sources, now));
+        }
+    }
+
     /// If there is no room for it, it takes the place of the one that has been well for longest.
-    pub fn on_trouble(
-        &mut self,
-        series: Series,
-        failed_handshakes: u64,
-        sources: Sources,
-        now: Time,
-    ) {
+    fn on_trouble(&mut self, series: Series, failed_handshakes: u64, sources: Totals, now: Time) {
         if self.followed.len() >= MAX_FOLLOWED && !self.followed.contains_key(&series) {
             let calmest = self.followed.iter().min_by_key(|(_, it)| it.troubled);
             // In a wide outage they would only push each other out.
@@ -88,7 +87,7 @@ impl Traffic {
         followed.troubled = now;
     }
 
-    pub fn sample(&mut self, tables: &Tables, sources: Sources, now: Time) {
+    pub fn sample(&mut self, tables: &Tables, sources: Totals, now: Time) {
         let listed = sources.catalog.endpoints().flat_map(|(listed, endpoint)| {
             let addresses = tables.addresses_of(endpoint.id).iter().copied().map(Series::Address);
             addresses.chain([Series::Upstream(listed.upstream.id), Series::Endpoint(endpoint.id)])
@@ -115,7 +114,7 @@ impl Traffic {
     }
 }
 
-fn totals(series: Series, failed_handshakes: u64, Sources { catalog, maps }: Sources) -> Calls {
+fn totals(series: Series, failed_handshakes: u64, Totals { catalog, maps }: Totals) -> Calls {
     let totals = match series {
         Series::Upstream(id) => catalog.upstream(id).map(|listed| {
             let proxy = &listed.upstream.counters.stops.proxy;

@@ -20,8 +20,7 @@ use socket2::SockRef;
 use tokio::net::TcpStream;
 
 use super::{
-    balancer::Balancer,
-    dial::{dial, in_order},
+    dial::dial,
     dialer::Dialer,
     failure::Failure,
     name::{Answer, Name},
@@ -42,9 +41,7 @@ pub struct Connector {
     pub via: Option<Box<Location>>,
     /// The name of the host that is dialled. `None` if that is an IP address.
     pub name: Option<Arc<Name>>,
-    /// `None` unless the endpoint's own name is dialled.
-    pub balancer: Option<Balancer>,
-    dialer: Dialer,
+    pub dialer: Dialer,
     host_header: HeaderValue,
     protocol: Protocol,
     /// The endpoint turned out to speak no HTTP/1.
@@ -65,10 +62,6 @@ impl Connector {
             id: LAST_ID.fetch_add(1, Relaxed),
             location: location.clone(),
             via: via.clone(),
-            balancer: name
-                .clone()
-                .filter(|_| via.is_none())
-                .map(|it| Balancer::new(it, location.port)),
             name,
             dialer: dialer.clone(),
             host_header: location
@@ -106,43 +99,30 @@ impl Connector {
         ips.into_iter().map(|ip| SocketAddr::new(ip, hop.port)).collect()
     }
 
-    /// Connects to `first` or, if that is slow to answer, to another of the endpoint's addresses.
+    /// Waits for the first look-up of the name, and returns the addresses to dial.
+    pub async fn resolve(&self, policy: &Policy) -> Result<Vec<SocketAddr>, Failure> {
+        let Some(name) = &self.name else { return Ok(self.first_hops()) };
+        match within(policy.timeout, name.answer()).await {
+            Some(Answer::Found(_)) => Ok(self.first_hops()),
+            Some(Answer::NoSuchName) => Err(Failure::NoSuchName),
+            Some(Answer::ResolverDown) | None => Err(Failure::ResolverDown),
+        }
+    }
+
+    /// Connects to the first of these addresses or, if that is slow to answer, to a later one.
     pub async fn dial(
         &self,
         policy: &Policy,
-        first: Option<SocketAddr>,
-        has_tripped: impl Fn(SocketAddr) -> bool,
+        order: &[SocketAddr],
     ) -> Result<(TcpStream, SocketAddr), Failure> {
-        let dialled = self.dial_first_hop(policy, first, has_tripped).await;
+        let dialled = dial(&self.dialer, order, policy.connect_timeout).await;
         let Some(proxy) = &self.via else { return dialled };
-        let (stream, address) = dialled.map_err(|it| Failure::of_forward_proxy(proxy, &it))?;
+        let (stream, address) =
+            dialled.map_err(|failure| Failure::of_forward_proxy(proxy, &failure))?;
         // The proxy has a name to look up and a handshake to make.
         let tunnel =
             within(policy.connect_timeout * 2, tunnel::open(stream, proxy, &self.location));
         Ok((tunnel.await.ok_or(Failure::ConnectTimeout)??, address))
-    }
-
-    async fn dial_first_hop(
-        &self,
-        policy: &Policy,
-        first: Option<SocketAddr>,
-        has_tripped: impl Fn(SocketAddr) -> bool,
-    ) -> Result<(TcpStream, SocketAddr), Failure> {
-        if let Some(name) = &self.name {
-            match within(policy.timeout, name.answer()).await {
-                Some(Answer::Found(_)) => {}
-                Some(Answer::NoSuchName) => return Err(Failure::NoSuchName),
-                Some(Answer::ResolverDown) | None => return Err(Failure::ResolverDown),
-            }
-        }
-        let balancer = self.balancer.as_ref();
-        let doubtful = |at| has_tripped(at) || balancer.is_some_and(|it| it.is_aside(at));
-        let order = in_order(self.first_hops(), first, doubtful);
-        let (stream, winner) = dial(&self.dialer, &order, policy.connect_timeout).await?;
-        for &outrun in order.iter().take_while(|&&at| at != winner) {
-            balancer.inspect(|it| it.on_outrun(outrun, policy));
-        }
-        Ok((stream, winner))
     }
 
     /// Whether to offer HTTP/2 for a request that `prefers` it, or does not.

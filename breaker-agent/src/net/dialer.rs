@@ -1,22 +1,41 @@
 //! Makes the agent's own sockets, which the hooks neither refuse nor observe.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{fs::File, io, net::SocketAddr, sync::Arc, time::Duration};
 
-use nix::libc::{EADDRNOTAVAIL, EAFNOSUPPORT, EHOSTUNREACH, ENETUNREACH};
-use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
-use tokio::net::{TcpSocket, TcpStream};
+use breaker_core::Route;
+use nix::{
+    libc::{EADDRNOTAVAIL, EAFNOSUPPORT, EHOSTUNREACH, ENETUNREACH, ETIMEDOUT},
+    sched::{CloneFlags, setns},
+};
+use socket2::{Domain, SockFilter, SockRef, Socket, TcpKeepalive, Type};
+use tokio::{
+    net::{TcpSocket, TcpStream},
+    time::{Instant, sleep},
+};
 
-use crate::bpf::OwnSockets;
+use crate::bpf::{OwnSockets, sys};
 
 /// Frees a tunnel or an event stream whose peer has vanished.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(15));
+
+/// A classic BPF program that lets a TCP segment by only if it is a reset: it loads the byte with the
+/// flags, tests the bit, and keeps all of the packet or none.
+const ONLY_RESETS: [SockFilter; 4] = [
+    SockFilter::new(0x30, 0, 0, 13),
+    SockFilter::new(0x45, 0, 1, 0x04),
+    SockFilter::new(0x06, 0, 0, u32::MAX),
+    SockFilter::new(0x06, 0, 0, 0),
+];
+/// A dropped answer wakes nobody, so it is looked for after gaps that double between these.
+const LOOK_AGAIN: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(32));
 
 /// It holds nothing if there are no hooks.
 #[derive(Clone)]
 pub struct Dialer(pub Option<Arc<OwnSockets>>);
 
 impl Dialer {
+    /// Opens a connection for the proxy, a probe or the webhook.
     pub async fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
         let socket = self.socket(address)?;
         socket.set_nodelay(true)?;
@@ -24,20 +43,38 @@ impl Dialer {
         socket.connect(address).await
     }
 
-    /// Sees whether a SYN is answered. The last ACK is held back and a reset goes in its place, so
-    /// the server's program sees no connection. It may log each one, or be waiting for just one.
+    /// Sees whether a SYN is answered within `lifetime`, without the server's program ever seeing a
+    /// connection. It may log each one, block the host for them, or be waiting for just one.
+    ///
+    /// A filter drops the answer before TCP can complete the handshake, and the socket's count of
+    /// drops shows that it came. Closing before the delayed ACK was rejected: an agent that is starved
+    /// of CPU misses that moment.
     ///
     /// The socket is made at once, and so in the network namespace that the thread is in now.
     pub fn half_connect(
         &self,
         address: SocketAddr,
+        lifetime: Duration,
     ) -> impl Future<Output = io::Result<()>> + use<> {
         let socket = self.socket(address);
         async move {
-            let socket = socket?;
-            SockRef::from(&socket).set_tcp_quickack(false)?;
-            SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
-            socket.connect(address).await.map(drop)
+            let (socket, end) = (socket?, Instant::now() + lifetime);
+            SockRef::from(&socket).attach_filter(&ONLY_RESETS)?;
+            let copy = SockRef::from(&socket).try_clone()?;
+            let is_answered = async {
+                let mut gap = LOOK_AGAIN.0;
+                while sys::dropped_packets(&copy)? == 0 {
+                    let left = end.checked_duration_since(Instant::now());
+                    sleep(gap.min(left.ok_or(io::Error::from_raw_os_error(ETIMEDOUT))?)).await;
+                    gap = (gap * 2).min(LOOK_AGAIN.1);
+                }
+                Ok(())
+            };
+            tokio::select! {
+                biased;
+                failed = socket.connect(address) => failed.map(drop),
+                answered = is_answered => answered,
+            }
         }
     }
 
@@ -50,10 +87,30 @@ impl Dialer {
     }
 }
 
+/// Runs `work` in a network namespace, or with `None` where the thread is. That takes `CAP_SYS_ADMIN`.
+pub fn inside<T>(namespace: Option<&File>, work: impl FnOnce() -> T) -> io::Result<T> {
+    let Some(namespace) = namespace else { return Ok(work()) };
+    let home = File::open("/proc/thread-self/ns/net")?;
+    setns(namespace, CloneFlags::CLONE_NEWNET)?;
+    let result = work();
+    setns(home, CloneFlags::CLONE_NEWNET)?;
+    Ok(result)
+}
+
 /// Connecting a UDP socket asks the routing table, and sends nothing.
-pub fn has_route(address: SocketAddr) -> bool {
+pub fn route_to(address: SocketAddr) -> Route {
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None);
-    let error = socket.and_then(|socket| socket.connect(&address.into())).err();
-    let errno = error.and_then(|error| error.raw_os_error());
-    !matches!(errno, Some(ENETUNREACH | EHOSTUNREACH | EADDRNOTAVAIL | EAFNOSUPPORT))
+    let source = socket.and_then(|socket| socket.connect(&address.into()).and(socket.local_addr()));
+    match source.map(|source| source.as_socket()).map_err(|error| error.raw_os_error()) {
+        Err(Some(ENETUNREACH | EHOSTUNREACH | EADDRNOTAVAIL | EAFNOSUPPORT)) => Route::Missing,
+        Ok(Some(source)) if source.ip() == address.ip() || address.ip().is_loopback() => {
+            Route::Local
+        }
+        _ => Route::Remote,
+    }
+}
+
+/// Whether this host has any route to the address.
+pub fn has_route(address: SocketAddr) -> bool {
+    route_to(address) != Route::Missing
 }

@@ -1,7 +1,6 @@
 //! Sockets: listening, dialling, TLS and HTTP handshakes, and whose fault an error is. The proxy,
 //! the probes and the rechecks all go through here.
 
-mod balancer;
 mod connector;
 mod dial;
 mod dialer;
@@ -19,11 +18,12 @@ mod tunnel;
 mod verify;
 
 pub use connector::Connector;
-pub use dialer::{Dialer, has_route};
+pub use dial::in_order;
+pub use dialer::{Dialer, has_route, inside, route_to};
 pub use failure::Failure;
 pub use metered::{Drain, Meter, Metered, Peer};
 pub use name::{Answer, Name};
 pub use ping::Pinger;
 pub use post::{AGENT, get, post};
 pub use sender::Sender;
-pub use tls::{Offer, client_hello};
+pub use tls::Offer;

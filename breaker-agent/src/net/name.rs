@@ -1,9 +1,6 @@
 //! What a host name resolves to. The DNS source writes it, and dials and the control loop read it.
 
-use std::{
-    net::IpAddr,
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
-};
+use std::net::IpAddr;
 
 use tokio::sync::watch;
 
@@ -19,7 +16,6 @@ pub enum Answer {
 pub struct Name {
     /// The last good answer, which stands while the resolver is down, and whether it is down.
     latest: watch::Sender<Option<(Answer, bool)>>,
-    version: AtomicU32,
 }
 
 impl Name {
@@ -29,12 +25,6 @@ impl Name {
             let last_good = latest.take().filter(|_| down).map(|(answer, _)| answer);
             *latest = Some((last_good.unwrap_or(answer), down));
         });
-        self.version.fetch_add(1, Relaxed);
-    }
-
-    /// It rises with each new answer.
-    pub fn version(&self) -> u32 {
-        self.version.load(Relaxed)
     }
 
     /// It is empty until the name is found.

@@ -1,13 +1,8 @@
 //! TLS to endpoints.
 
-use std::{
-    net::IpAddr,
-    sync::{Arc, LazyLock},
-};
+use std::sync::{Arc, LazyLock};
 
-use rustls::{
-    ClientConfig, ClientConnection, RootCertStore, pki_types::ServerName, sign::SingleCertAndKey,
-};
+use rustls::{ClientConfig, RootCertStore, pki_types::ServerName, sign::SingleCertAndKey};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
@@ -87,19 +82,4 @@ impl Tls {
             .await
             .map_err(|error| Failure::of_tls(&error))
     }
-}
-
-/// The first message of a TLS client. It names no server, since any answer will do, an alert too.
-pub fn client_hello(server: IpAddr) -> Vec<u8> {
-    let config = ClientConfig::builder_with_provider(Arc::new(crypto()))
-        .with_safe_default_protocol_versions()
-        .expect("ring supports the default versions")
-        .with_root_certificates(RootCertStore::empty())
-        .with_no_client_auth();
-    let mut hello = Vec::new();
-    ClientConnection::new(Arc::new(config), server.into())
-        .map(|mut client| client.write_tls(&mut hello))
-        .expect("the config is valid")
-        .expect("a vector takes any bytes");
-    hello
 }

@@ -7,33 +7,33 @@ use std::{
     sync::atomic::Ordering::Relaxed,
 };
 
-use breaker_core::{Cause, Target};
+use breaker_core::{Cause, Outage, Target};
 
 use crate::{
     api::{FailedUpstream, Program},
     english,
     logging::origins_only,
     routes::Listed,
-    snapshot::{Incident, Snapshot, Tally},
+    snapshot::{Snapshot, Tally},
 };
 
 const CALLERS_SHOWN: usize = 20;
 
 /// The earliest first.
 pub fn failed_upstreams(snapshot: &Snapshot) -> Vec<FailedUpstream> {
-    let Snapshot { tables, catalog, incidents, .. } = snapshot;
+    let Snapshot { tables, catalog, .. } = snapshot;
     let by_id: BTreeMap<_, _> = catalog.endpoints().map(|(listed, it)| (it.id, listed)).collect();
     let mut groups = BTreeMap::<String, (Option<&Listed>, Vec<_>)>::new();
-    for (&target, incident) in &incidents.all {
+    for (target, outage) in tables.outages().iter() {
         let (listed, unlisted) = match target {
             Target::Endpoint(id) => (by_id.get(&id), None),
             Target::Address(at) => (
                 catalog.owner(tables.endpoints_at(at)).and_then(|it| by_id.get(&it.id)),
-                Some(incident.name.clone().unwrap_or(at.to_string())),
+                Some(outage.name.clone().unwrap_or(at.to_string())),
             ),
         };
         if let Some(name) = listed.map(|it| it.config.name.clone()).or(unlisted) {
-            groups.entry(name).or_insert((listed.copied(), Vec::new())).1.push((target, incident));
+            groups.entry(name).or_insert((listed.copied(), Vec::new())).1.push((target, outage));
         }
     }
     let described = groups.into_iter().map(|(name, (listed, parts))| FailedUpstream {
@@ -48,11 +48,11 @@ pub fn failed_upstreams(snapshot: &Snapshot) -> Vec<FailedUpstream> {
 fn describe(
     snapshot: &Snapshot,
     listed: Option<&Listed>,
-    parts: &[(Target, &Incident)],
+    parts: &[(Target, &Outage)],
 ) -> FailedUpstream {
     let stamp = |time| snapshot.moment.stamp_millis(time);
     let (mut urls, mut addresses, mut tally) = (Vec::new(), Vec::new(), Tally::default());
-    for &(target, incident) in parts {
+    for &(target, _) in parts {
         match target {
             Target::Endpoint(id) => {
                 urls.extend(
@@ -64,21 +64,29 @@ fn describe(
             }
             Target::Address(at) => {
                 addresses.push(at);
-                tally = tally + incident.earlier + snapshot.tally(at);
+                tally = tally
+                    + snapshot.tally(at)
+                    + snapshot
+                        .kernel
+                        .as_ref()
+                        .and_then(|kernel| kernel.earlier.get(&at))
+                        .copied()
+                        .unwrap_or_default();
             }
         }
     }
-    let incidents = || parts.iter().map(|&(_, incident)| incident);
+    let outages = || parts.iter().map(|&(_, outage)| outage);
     // An address that is refused on behalf of its endpoint has no cause of its own.
-    let trips = incidents().filter_map(|it| it.tripped.as_ref());
+    let trips = outages().filter_map(|it| it.opened.as_ref());
     let trip = trips.min_by_key(|(at, cause)| (cause.fault().is_none(), *at));
-    let fault = incidents().filter(|it| it.fault.is_some()).min_by_key(|it| it.first);
-    let cause = match (trip, fault.and_then(|it| it.fault.as_ref())) {
-        (Some((_, Cause::Address(_, cause))), _) => english::cause(cause),
-        (Some((_, cause)), _) => english::cause(cause),
-        (None, fault) => fault.map_or("a handshake went unanswered".into(), english::fault),
-    };
-    let recoveries = incidents().filter(|it| it.tripped.is_some()).map(|it| it.recovered);
+    let fault = outages().filter(|it| it.faults.is_some()).min_by_key(|it| it.first);
+    let cause =
+        match (trip, fault.and_then(|outage| outage.faults.as_ref()).map(|(first, _)| first)) {
+            (Some((_, Cause::Address(_, cause))), _) => english::cause(cause),
+            (Some((_, cause)), _) => english::cause(cause),
+            (None, fault) => fault.map_or("a handshake went unanswered".into(), english::fault),
+        };
+    let recoveries = outages().filter(|it| it.opened.is_some()).map(|it| it.recovered);
     let proxy = listed.map(|it| &it.upstream.counters);
     let port = listed.and_then(|it| it.upstream.port());
     FailedUpstream {
@@ -86,9 +94,9 @@ fn describe(
         callers: callers(snapshot, &addresses, port),
         urls,
         addresses,
-        first_failure: incidents().map(|it| it.first).min().map(stamp).unwrap_or_default(),
-        last_failure: incidents().map(|it| it.last).max().map(stamp).unwrap_or_default(),
-        failures: incidents().map(|it| it.failures).sum(),
+        first_failure: outages().map(|it| it.first).min().map(stamp).unwrap_or_default(),
+        last_failure: outages().map(|it| it.last).max().map(stamp).unwrap_or_default(),
+        failures: outages().map(|it| it.failures).sum(),
         cause: origins_only(&cause),
         opened: trip.map(|&(at, _)| stamp(at)),
         recovered: recoveries.collect::<Option<Vec<_>>>().into_iter().flatten().max().map(stamp),

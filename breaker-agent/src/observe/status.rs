@@ -80,11 +80,9 @@ fn upstream(snapshot: &Snapshot, listed: &Listed) -> api::Upstream {
     let active: HashSet<_> = route.rotation.turns.iter().map(|it| it.endpoint.id).collect();
     let endpoints = listed.endpoints.iter().filter_map(|endpoint| {
         let addresses = tables.addresses_of(endpoint.id).iter();
-        let balancer = endpoint.connector.balancer.as_ref();
-        let mark = |it: api::Address| api::Address {
-            set_aside: balancer.is_some_and(|all| all.is_aside(it.address)),
-            ..it
-        };
+
+        let mark =
+            |it: api::Address| api::Address { set_aside: tables.is_ejected(it.address), ..it };
         Some(api::Endpoint {
             url: endpoint.connector.location.label.clone(),
             pool: if endpoint.fallback { "fallback" } else { "default" }.into(),

@@ -4,7 +4,9 @@
 use std::{collections::HashMap, net::IpAddr, sync::Arc};
 
 use arc_swap::ArcSwap;
-use breaker_core::{EndpointId, EndpointSpec, Layout, Range, Rotation, UpstreamId, UpstreamSpec};
+use breaker_core::{
+    EndpointId, EndpointSpec, Layout, Plan, Range, Rotation, Tables, UpstreamId, UpstreamSpec,
+};
 
 use super::{
     counters::Stops,
@@ -197,12 +199,29 @@ impl Catalog {
             quorum: per_pod.then_some(kubernetes.quorum),
             gateway,
             steer_within_names: kernel.steer_within_names,
+            max_waits: Vec::new(),
+            keeps_outages: self.config.is_for_job,
         }
     }
 
-    pub fn publish(&self, id: UpstreamId, rotation: Rotation) {
-        if let Some(Listed { upstream, config, .. }) = self.upstream(id) {
-            upstream.route.store(Route::new(config, rotation.map(|id| self.endpoint(id).cloned())));
+    /// Hands the proxy its share of a plan, and counts the failed handshakes under their upstreams.
+    pub fn apply(&self, plan: &mut Plan, tables: &Tables) {
+        for (id, published) in plan.endpoints.drain(..) {
+            if let Some(endpoint) = self.endpoint(id) {
+                endpoint.state.publish(published);
+            }
+        }
+        for (id, rotation) in plan.rotations.drain(..) {
+            if let Some(Listed { upstream, config, .. }) = self.upstream(id) {
+                upstream
+                    .route
+                    .store(Route::new(config, rotation.map(|id| self.endpoint(id).cloned())));
+            }
+        }
+        for (at, fault) in &plan.failed_handshakes {
+            self.stops_of(self.owner(tables.endpoints_at(*at)))
+                .failed_handshakes
+                .count_fault(fault);
         }
     }
 

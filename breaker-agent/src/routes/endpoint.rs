@@ -1,26 +1,22 @@
 //! One endpoint: how to reach it, what the model has published about it, and its counters.
 
-use std::{
-    net::SocketAddr,
-    sync::{
-        Arc,
-        atomic::{
-            AtomicBool, AtomicU32, AtomicU64, AtomicUsize,
-            Ordering::{Relaxed, Release},
-        },
+use std::sync::{
+    Arc,
+    atomic::{
+        AtomicU32, AtomicU64, AtomicUsize,
+        Ordering::{Relaxed, Release},
     },
 };
 
-use arc_swap::ArcSwapOption;
-use breaker_core::{EndpointId, EndpointPlan, Outcome, Policy, Stamp, Time, TrialSlot, UpstreamId};
+use breaker_core::{EndpointId, EndpointPlan, Policy, Stamp, Time, TrialSlot, UpstreamId};
 use hyper::HeaderMap;
-use tokio::net::TcpStream;
 
 use super::{
+    addresses::Addresses,
     counters::{Outcomes, UpstreamCounters},
     credentials,
 };
-use crate::net::{Connector, Failure};
+use crate::net::Connector;
 
 /// A reload makes a new one, with the same id and state.
 pub struct Endpoint {
@@ -40,15 +36,12 @@ pub struct Endpoint {
 #[derive(Default)]
 pub struct EndpointState {
     generation: AtomicU32,
-    /// Its addresses whose circuits are not Closed, if there are any.
-    tripped: ArcSwapOption<Vec<SocketAddr>>,
+    pub addresses: Addresses,
     /// When the trial slot was last claimed.
     last_claim: AtomicU64,
     successes: AtomicU64,
     /// Requests still awaited for clients that have hung up.
     pub orphans: AtomicUsize,
-    /// It has left a connect unanswered, so requests try the other endpoints first.
-    pub is_avoided: AtomicBool,
     pub outcomes: Outcomes,
     pub probes_passed: AtomicU64,
     pub probes_failed: AtomicU64,
@@ -65,44 +58,13 @@ impl Endpoint {
             credentials::remove(headers);
         }
     }
-
-    /// The address that a request should try. `None` if there is only one.
-    pub fn pick_address(&self, wanted: Option<SocketAddr>, retried: bool) -> Option<SocketAddr> {
-        let balancer = self.connector.balancer.as_ref()?;
-        let picked = balancer.pick(&self.policy, |at| self.state.has_tripped(at), retried)?;
-        Some(wanted.filter(|&at| balancer.has(at) && !balancer.is_aside(at)).unwrap_or(picked))
-    }
-
-    pub async fn dial(
-        &self,
-        first: Option<SocketAddr>,
-    ) -> Result<(TcpStream, SocketAddr), Failure> {
-        self.connector.dial(&self.policy, first, |at| self.state.has_tripped(at)).await
-    }
-
-    /// Holds an outcome against the address that gave it. Says whether it is a failure that the
-    /// endpoint as a whole is spared, since another of its addresses is believed to work.
-    pub fn judge_address(&self, address: SocketAddr, outcome: Outcome) -> bool {
-        let Some(balancer) = &self.connector.balancer else { return false };
-        match outcome {
-            Outcome::Failure => {
-                return balancer.on_failed(address, &self.policy, |at| self.state.has_tripped(at));
-            }
-            Outcome::Success | Outcome::Alive => balancer.on_served(address),
-            Outcome::Void => {}
-        }
-        false
-    }
 }
 
 impl EndpointState {
-    pub fn publish(&self, EndpointPlan { generation, tripped }: EndpointPlan) {
+    /// Takes over what the model has planned for the endpoint.
+    pub fn publish(&self, EndpointPlan { generation, addresses }: EndpointPlan) {
         self.generation.store(generation, Relaxed);
-        self.tripped.store((!tripped.is_empty()).then(|| tripped.into()));
-    }
-
-    pub fn has_tripped(&self, address: SocketAddr) -> bool {
-        self.tripped.load().as_ref().is_some_and(|tripped| tripped.contains(&address))
+        self.addresses.publish(addresses);
     }
 
     /// Of the requests that race for the slot, the swap picks one.

@@ -4,6 +4,7 @@
 //! choose its endpoint is one immutable [`Route`], which is swapped whole, so no request can see
 //! one config's rotation beside another's endpoints.
 
+mod addresses;
 mod catalog;
 mod counters;
 mod credentials;

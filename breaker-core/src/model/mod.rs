@@ -1,65 +1,85 @@
-//! The model's one entry point: an event and the time go in, and a plan comes out.
+//! The model's entry points: an event and the time go in, and a plan comes out.
 //!
-//! An event changes the tables and notes which addresses it touched. `settle` then applies the
-//! rules that tie the tables together, so that each of those is written once, and has the planner
-//! compare the result.
+//! An event changes the tables and notes which addresses it touched, in `layout` and `evidence`.
+//! `reconcile` then applies the rules that tie the tables together, so that each of those is written
+//! once, and has the planner compare the result with what the caller was last told.
 
+mod edits;
+mod evidence;
 mod layout;
-mod outcomes;
-mod settle;
 
-use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
+use std::{collections::BTreeSet, mem::take, net::SocketAddr};
+
+use edits::{Edits, uses_rate};
 
 use crate::{
-    Circuit, Command, Connection, EndpointId, Event, Fault, Liveness, Plan, Scope, Successes,
-    Tables, Target, Time, address::Address, planner::Planner, steering::Steering, timers::Timers,
-    watch,
+    Check, EndpointId, Event, Fault, Plan, Scan, Scope, State, Subject, Successes, Tables, Target,
+    Time, Wait,
+    address::{Address, Health},
+    connection::Connections,
+    enforcement,
+    plan::Rechecks,
+    timers::Timers,
 };
 
-/// A request to a silent server is given a few seconds even where `connect_timeout` is tiny.
-const SILENCE_GRACE: Duration = Duration::from_secs(5);
-
-/// Successes wake nobody. They are counted where they happen, and read when they matter.
-pub trait SuccessCounts {
-    fn of_requests(&self, endpoint: EndpointId) -> u64;
-    fn of_handshakes(&self, address: SocketAddr, scope: Scope) -> Successes;
+/// Successes and refusals wake nobody. They are counted where they happen, and read when they matter.
+pub trait Counts {
+    /// The running total of an endpoint's requests that succeeded.
+    fn request_successes(&self, endpoint: EndpointId) -> u64;
+    /// The running total of the requests for an endpoint's upstream, whatever became of them.
+    fn requests(&self, endpoint: EndpointId) -> u64;
+    /// The handshakes that succeeded.
+    fn handshake_successes(&self, address: SocketAddr, scope: Scope) -> Successes;
+    /// The running total of the connects that the hooks refused, steered or cut.
+    fn turned_away(&self, address: SocketAddr, scope: Scope) -> u64;
+    /// When a connection that the address had answered last closed.
+    fn last_answer(&self, address: SocketAddr) -> Time;
+    /// Whether connections to the address begin with a ClientHello.
+    fn speaks_tls(&self, address: SocketAddr) -> bool;
 }
 
+/// Every decision that the agent makes.
 #[derive(Debug)]
 pub struct Model {
-    tables: Tables,
-    planner: Planner,
-    /// The addresses that the current event has touched.
-    touched: BTreeSet<SocketAddr>,
-    /// When time alone next changes a circuit, or what is planned for it.
-    timers: Timers<Target, Time>,
+    edits: Edits,
+    connections: Connections,
+    rechecks: Rechecks,
     /// When each address's waiting handshakes next count as a failure.
     waits: Timers<SocketAddr, Time>,
-    /// The circuits with the `rate` rule, which needs to know when its successes happened.
-    sampled: BTreeSet<Target>,
-    steering: Steering,
-    seeds: fastrand::Rng,
+    /// The addresses whose callers may be turned away, which earns them dials.
+    troubled: BTreeSet<SocketAddr>,
 }
 
 impl Model {
     /// `seed` feeds the jitter.
     pub fn new(seed: u64) -> Self {
-        let (tables, planner, touched, timers, waits, sampled, steering) = Default::default();
-        let seeds = fastrand::Rng::with_seed(seed);
-        Self { tables, planner, touched, timers, waits, sampled, steering, seeds }
+        let (connections, rechecks, waits, troubled) = Default::default();
+        Self { edits: Edits::new(seed), connections, rechecks, waits, troubled }
     }
 
+    /// What it knows. Clone it for a snapshot.
     pub fn tables(&self) -> &Tables {
-        &self.tables
+        &self.edits.tables
     }
 
+    /// What guarded programs have been waiting for, the longest first.
+    pub fn waits(&self, now: Time) -> Vec<Wait> {
+        let mut waits: Vec<_> = self.connections.waits(now).collect();
+        waits.sort_unstable_by_key(|wait| (wait.may_be_idle, wait.since, wait.connection.id));
+        waits
+    }
+
+    /// Takes in one event.
     pub fn handle(&mut self, event: Event, now: Time) -> Plan {
         self.step(now, |model| model.apply(event, now))
     }
 
     /// When to call [`Model::on_deadline`] next.
     pub fn deadline(&self) -> Option<Time> {
-        self.timers.first().into_iter().chain(self.waits.first()).min()
+        [self.edits.timers.first(), self.waits.first(), self.rechecks.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Brings about what time alone changes, except that it counts no waiting handshake.
@@ -68,211 +88,271 @@ impl Model {
     }
 
     /// Report the handshakes that have ended first, or they would be taken for waiting ones.
-    pub fn on_deadline(&mut self, counts: &impl SuccessCounts, now: Time) -> Plan {
+    pub fn on_deadline(&mut self, counts: &impl Counts, now: Time) -> Plan {
         self.step(now, |model| {
             while let Some(at) = model.waits.pop_until(now) {
-                model.read_successes(Target::Address(at), counts, now);
-                let faults = model.address(at).map(|address| address.count_waiting(now));
-                for fault in faults.into_iter().flatten() {
-                    model.planner.note_failure(at, fault);
-                }
+                evidence::read_successes(&mut model.edits, Target::Address(at), counts, now);
+                evidence::count_waiting(&mut model.edits, at, now);
             }
         })
     }
 
-    /// Feeds the `rate` rule, which would otherwise take an hour's successes for this second's.
-    /// Call it about once a second.
-    pub fn sample_successes(&mut self, counts: &impl SuccessCounts, now: Time) {
-        for target in self.sampled.clone() {
-            self.read_successes(target, counts, now);
-        }
+    /// Reads what is only counted. Call it about once a second: the `rate` rule would otherwise take
+    /// an hour's successes for this second's, and refused callers would earn their address no dials.
+    pub fn sample(&mut self, counts: &impl Counts, now: Time) -> Plan {
+        self.step(now, |Self { edits, troubled, .. }| {
+            for target in edits.sampled.clone() {
+                evidence::read_successes(edits, target, counts, now);
+            }
+            troubled.iter().for_each(|&at| evidence::read_demand(edits, at, counts, now));
+        })
+    }
+
+    /// Takes in the state of the guarded connections.
+    pub fn on_scan(&mut self, scan: &Scan, counts: &impl Counts, now: Time) -> Plan {
+        self.step(now, |Self { edits, connections, .. }| {
+            let findings = connections.on_scan(scan, &edits.tables, counts);
+            evidence::on_findings(edits, findings, scan.at, now);
+            edits.planner.plan.orders.extend(connections.orders(scan, &edits.tables));
+        })
     }
 
     /// Catches up with the clock first, so that a HalfOpen is announced before the trial that ends it.
     fn step(&mut self, now: Time, change: impl FnOnce(&mut Self)) -> Plan {
-        while let Some(target) = self.timers.pop_until(now) {
+        while let Some(target) = self.edits.timers.pop_until(now) {
             match target {
                 Target::Endpoint(id) => {
-                    self.change_endpoint(id, now, |circuit| circuit.on_deadline(now));
-                    self.touched.extend(self.tables.addresses_of(id));
+                    self.edits.change_endpoint(id, now, |circuit| circuit.on_deadline(now));
+                    self.edits.touched.extend(self.edits.tables.addresses_of(id));
                 }
-                Target::Address(at) => _ = self.touched.insert(at),
+                Target::Address(at) => _ = self.edits.touched.insert(at),
             }
         }
-        self.settle(now);
+        self.reconcile(now);
         change(self);
-        self.settle(now);
-        self.planner.take_plan()
+        self.reconcile(now);
+        let Edits { tables, planner, .. } = &mut self.edits;
+        planner.plan.checks.extend(self.rechecks.poll(tables, now));
+        take(&mut planner.plan)
     }
 
     fn apply(&mut self, event: Event, now: Time) {
+        let edits = &mut self.edits;
         match event {
-            Event::Configured(layout) => self.configure(*layout, now),
-            Event::Resolved(answers) => self.on_resolved(answers, now),
-            Event::Routable(at, routable) => {
-                self.tables.addresses.set_routable(at, routable);
-                self.tables.endpoints_at(at).for_each(|id| self.planner.touch_endpoint(id));
+            Event::Configured(layout) => layout::configure(edits, *layout, now),
+            Event::Resolved(answers) => layout::on_resolved(edits, answers, now),
+            Event::Routed(at, route) => {
+                edits.address(at).into_iter().for_each(|address| address.route = route)
             }
-            Event::PodAdded(pod) => self.tables.quorum.add(pod),
-            Event::PodRemoved(pod) => {
-                self.tables.quorum.remove(pod);
-                self.tables.cluster.remove_pod(pod);
-                for at in self.addresses_where(|scope, _| scope == Scope::Pod(pod)) {
-                    self.tables.addresses.remove_scope(at, Scope::Pod(pod));
-                    self.touched.insert(at);
-                }
+            Event::PodAdded(pod) => layout::on_pod(edits, pod.id, Some(pod)),
+            Event::PodRemoved(pod) => layout::on_pod(edits, pod, None),
+            Event::Services(ports) => layout::on_services(edits, ports, now),
+            Event::Queried(name) => edits.tables.names.on_query(name, now),
+            Event::LookupFailed(name) => edits.tables.names.on_server_failure(name, now),
+            Event::Named(name, addresses) => layout::on_named(edits, &name, &addresses, now),
+            Event::Command(target, command) => layout::on_command(edits, target, command, now),
+            Event::Paused(paused) => {
+                edits.tables.settings.paused = paused;
+                edits.touch_all();
             }
-            Event::Services(ports) => {
-                for (at, port) in ports {
-                    self.tables.cluster.set_port(at, port, now);
-                    self.adopt_policy(at, now);
-                }
-            }
-            Event::Dialled { service, pod, round, steered } => {
-                self.on_dialled(service, pod, &round, steered, now);
-            }
-            Event::HandshakePending(handshake) => {
-                if self.is_left_to_a_view(&handshake, now) {
-                    return;
-                }
-                if let Some(address) = self.track(handshake.address, handshake.scope, true, now) {
-                    address.on_pending(&handshake, now);
-                }
-                if handshake.shared.trial.or(handshake.own.trial).is_none() {
-                    self.on_lost(&handshake, Fault::CONNECT_TIMEOUT, now);
-                }
-            }
+            Event::HandshakePending(handshake) => evidence::on_pending(edits, &handshake, now),
             Event::HandshakeEnded { handshake, ending, at, successes } => {
-                self.on_ended(&handshake, ending, at.since(handshake.started), successes, now);
+                let took = at.since(handshake.started);
+                evidence::on_ended(edits, &handshake, ending, took, successes, now);
             }
-            Event::HandshakesLost => {
-                for at in self.addresses_where(|_, is_waiting| is_waiting) {
-                    self.address(at).map(Address::forget_waiting);
-                }
+            Event::HandshakesLost => evidence::forget_waiting(edits),
+            Event::Unrefused(at, scope) => evidence::on_unrefused(edits, at, scope, now),
+            Event::Checked {
+                check: Check::Recheck { address, scope, .. },
+                from,
+                endings,
+                took,
+            } => {
+                let ending = endings.first().map(|&(_, ending)| (from, ending, took));
+                evidence::on_rechecked(edits, address, scope, ending, now);
             }
-            Event::Rechecked { address, ending, took, successes } => {
-                self.on_rechecked(address, ending, took, successes, now);
+            Event::Checked { check: Check::Round { service, pod, .. }, endings, .. } => {
+                evidence::on_round(edits, service, pod, &endings, now);
             }
-            Event::Asked { address, answer } => self.on_asked(address, answer, now),
-            Event::Stalled { connection, lapses } => {
-                let Connection { id, address, scope, since } = connection;
-                if watch(&self.tables, address, scope, now).is_some_and(|it| it.stalls)
-                    && !self.blames_a_backend(address, scope, since, now)
-                {
-                    self.suspect(address, scope, now, |it| it.on_stalled(id, since, lapses));
-                }
+            Event::Stalled(connection, stall) => {
+                evidence::on_stalled(edits, connection, stall.since, Some(stall), now);
             }
-            Event::StallEnded(Connection { id, address, scope, .. }) => {
-                let suspicion = self.address(address).and_then(|it| it.suspect(scope, now));
-                suspicion.into_iter().for_each(|it| it.on_stall_ended(id));
+            Event::StallEnded(connection) => {
+                edits.stalls.on_ended(connection, true);
+                edits.touched.insert(connection.address);
             }
-            Event::Silent { connection: Connection { address, scope, since, .. }, tls } => {
-                let watch = watch(&self.tables, address, scope, now);
-                if let Some(it) = watch.filter(|it| it.any_silence || (tls && it.tls_silence)) {
-                    // By then the agent's own request has ended.
-                    let lapses = now + it.cut_after * 2 + SILENCE_GRACE;
-                    self.suspect(address, scope, now, |it| it.on_silent(tls, since, lapses, now));
-                }
+            Event::Inspected { id, owner, probed } => {
+                let connection = self.connections.on_inspected(id, owner, probed, now);
+                let address = connection.map(|connection| connection.address);
+                edits
+                    .touched
+                    .extend(address.filter(|&at| edits.stalls.deadline(at, now).is_some()));
             }
-            Event::Answered(at, when) => _ = self.address(at).map(|it| it.on_answered(when, now)),
-            Event::Named(name, addresses) => {
-                for &ip in self.tables.names.learn(&name, &addresses, now).iter() {
-                    self.touched.extend(self.tables.circuits_at(ip));
-                }
+            Event::Broken(at, scope, fault) => {
+                // The record holds the count of what was cut.
+                edits.track(at, scope, fault != Fault::Reset, now);
+                edits.note_failure(Target::Address(at), fault, now);
             }
-            Event::Reached(at) => _ = self.address(at).map(|it| it.on_agent_reached(now)),
+            Event::Reached(at) => evidence::on_reached(edits, at, now),
+            Event::Unreached(id, started) => evidence::on_unreached(edits, id, started, now),
+            Event::Outrun(at) => evidence::on_served(edits, at, None, now),
+            Event::Served { address, failed } => {
+                evidence::on_served(edits, address, Some(failed), now)
+            }
             Event::TrialBegan(id, stamp) => {
-                self.change_endpoint(id, now, |circuit| circuit.on_trial_began(stamp));
+                edits.change_endpoint(id, now, |circuit| circuit.on_trial_began(stamp));
             }
             Event::RequestEnded { endpoint, stamp, observation, successes } => {
-                self.change_endpoint(endpoint, now, |circuit| {
-                    circuit.on_successes(successes, now);
-                    circuit.on_outcome(stamp, &observation, now);
-                });
+                evidence::on_request_ended(edits, endpoint, stamp, observation, successes, now);
             }
             Event::Probed { endpoint, probe, next_due } => {
-                self.change_endpoint(endpoint, now, |it| it.on_probe(&probe, next_due, now));
-            }
-            Event::Command(target, command) => self.on_command(target, command, now),
-            Event::Paused(paused) => {
-                self.tables.settings.paused = paused;
-                self.tables
-                    .services
-                    .endpoints()
-                    .for_each(|(id, _)| self.planner.touch_endpoint(id));
+                edits.change_endpoint(endpoint, now, |circuit| {
+                    circuit.on_probe(&probe, next_due, now)
+                });
             }
         }
     }
 
-    fn address(&mut self, at: SocketAddr) -> Option<&mut Address> {
-        self.touched.insert(at);
-        self.tables.addresses.get_mut(at)
-    }
-
-    /// `wanted` is given each scope, and whether handshakes are waiting in it.
-    fn addresses_where(&self, wanted: impl Fn(Scope, bool) -> bool) -> Vec<SocketAddr> {
-        let matches = |address: &Address| {
-            address.scopes().any(|(scope, evidence)| wanted(scope, evidence.due().is_some()))
-        };
-        self.tables.addresses.iter().filter(|(_, it)| matches(it)).map(|(at, _)| at).collect()
-    }
-
-    /// Most outcomes leave an endpoint's circuit as it was, and then its addresses need no look.
-    fn change_endpoint(&mut self, id: EndpointId, now: Time, change: impl FnOnce(&mut Circuit)) {
-        let summary = |it: &Circuit| {
-            (it.generation(), it.open_until(), it.probes_fail(), it.probes_cannot_connect())
-        };
-        let before = self.tables.endpoint_circuit(id).map(summary);
-        self.tables.services.change_circuit(id, change);
-        let Some(circuit) = self.tables.endpoint_circuit(id) else { return };
-        self.timers.set(Target::Endpoint(id), circuit.deadline(now));
-        if Some(summary(circuit)) != before {
-            self.touched.extend(self.tables.addresses_of(id));
+    /// Applies the rules that tie the tables together to every address that has been touched.
+    fn reconcile(&mut self, now: Time) {
+        let planned =
+            (self.edits.planner.plan.rules.len(), self.edits.planner.plan.transitions.len());
+        for at in self.edits.touched.clone() {
+            self.follow_circuits(at, now);
+            self.follow_steering(at, now);
+            self.follow_backends(at, now);
         }
-        self.planner.touch_endpoint(id);
-    }
-
-    fn read_successes(&mut self, target: Target, counts: &impl SuccessCounts, now: Time) {
-        match target {
-            Target::Endpoint(id) => {
-                self.tables
-                    .services
-                    .change_circuit(id, |it| it.on_successes(counts.of_requests(id), now));
-            }
-            Target::Address(at) => {
-                let Some(address) = self.tables.addresses.get_mut(at) else { return };
-                for scope in address.scopes().map(|(scope, _)| scope).collect::<Vec<_>>() {
-                    address.on_successes(scope, counts.of_handshakes(at, scope), now);
-                }
-            }
+        for at in take(&mut self.edits.touched) {
+            let Edits { tables, planner, steering, stalls, .. } = &mut self.edits;
+            let expiry = tables.addresses.expire(at, tables.discovers(at), now);
+            steering.forget_if_gone(tables, at);
+            let has_owner = |id| self.connections.has_owner(id);
+            planner.plan.write_cuts.extend(stalls.compare(tables, at, has_owner, now));
+            planner.compare_address(tables, at, now);
+            self.schedule(at, expiry, now);
         }
+        self.edits.planner.finish(&self.edits.tables, now);
+        self.record_outages(planned, now);
     }
 
-    fn on_command(&mut self, target: Target, command: Command, now: Time) {
-        if self.tables.check(target, command).is_err() {
+    /// Lets an address's endpoints, connections and pods have their say in its circuits.
+    fn follow_circuits(&mut self, at: SocketAddr, now: Time) {
+        let Edits { tables, stalls, .. } = &mut self.edits;
+        let Some(address) = tables.addresses.get(at) else { return };
+        // With `recheck`, the pods' verdict waits for the agent's own dial to fail.
+        let is_dialled = address.policy().recheck
+            && enforcement(tables, Target::Address(at), Scope::Shared).is_enforced();
+        let stalled: Vec<_> = address
+            .scopes()
+            .map(|(scope, _)| {
+                let counts = address.policy().watches_stalls()
+                    && evidence::is_own_trouble(tables, at, scope, now);
+                stalls.oldest(at, scope, now).filter(|_| counts)
+            })
+            .collect();
+        let (is_spared, is_balanced) = (tables.is_spared(at), tables.is_balanced(at));
+        let Some(address) = tables.addresses.get_mut(at) else { return };
+        address.catch_up(is_spared, now);
+        for ((_, health), since) in address.scopes_mut().zip(stalled) {
+            health.set_stalled(since, now);
+        }
+        if let Some((cause, reached)) = tables.quorum.verdict(address).filter(|_| !is_balanced)
+            && let Some(node) = address.health_mut(Scope::Shared)
+            && (!is_dialled || node.dial_failed_since(reached))
+        {
+            node.change_circuit(now, |circuit| circuit.trip(cause, now));
+        }
+        address.share_recovery(now);
+    }
+
+    fn follow_steering(&mut self, at: SocketAddr, now: Time) {
+        let edits = &mut self.edits;
+        let Some((others, has_fallen)) = edits.steering.compare(&edits.tables, at, now) else {
             return;
-        }
-        let (addresses, command) = match target {
-            Target::Address(at) => {
-                self.discover(at, now);
-                (vec![at], command)
-            }
-            Target::Endpoint(id) => {
-                self.change_endpoint(id, now, |circuit| circuit.on_command(command, now));
-                if matches!(command, Command::ForceOpen(_)) {
-                    return;
-                }
-                (self.tables.addresses_of(id).to_vec(), Command::Reset)
-            }
         };
-        for at in addresses {
-            if let Some(address) = self.address(at) {
-                address.on_command(command, now);
+        for &other in others.iter().filter(|_| has_fallen) {
+            edits.track(other, Scope::Shared, true, now);
+        }
+        edits.steering.verify(&mut edits.tables, at, &others, has_fallen, now);
+        edits.touched.extend(others);
+    }
+
+    fn follow_backends(&mut self, service: SocketAddr, now: Time) {
+        let Edits { tables, planner, touched, .. } = &mut self.edits;
+        let pods: Vec<_> = tables.cluster.views(service).map(|(pod, _)| pod).collect();
+        for pod in pods {
+            let scope = Scope::Pod(pod);
+            let is_wanted = enforcement(tables, Target::Address(service), scope).is_enforced();
+            let Some(view) = tables.cluster.view_mut(service, pod) else { continue };
+            if view.is_over(is_wanted, now) {
+                for backend in tables.cluster.remove_view(service, pod) {
+                    tables.addresses.remove_scope(backend, scope);
+                    touched.insert(backend);
+                }
+            } else if let Some(addresses) = view.poll_round(service, now) {
+                planner.plan.checks.push(Check::Round { service, pod, addresses });
             }
         }
     }
-}
 
-fn uses_rate(circuit: &Circuit) -> bool {
-    circuit.policy().liveness == Liveness::Rate
+    /// Notes when the address next needs a look.
+    fn schedule(&mut self, at: SocketAddr, expiry: Option<Time>, now: Time) {
+        let Edits { tables, timers, sampled, stalls, .. } = &mut self.edits;
+        let (target, address) = (Target::Address(at), tables.addresses.get(at));
+        let scopes = || address.into_iter().flat_map(Address::scopes).map(|(_, health)| health);
+        let views = || tables.cluster.views(at).map(|(_, view)| view);
+        let deadlines = scopes().filter_map(|health| health.deadline(now));
+        let rounds = views().filter_map(|view| view.deadline(now));
+        timers.set(
+            target,
+            deadlines.chain(rounds).chain(expiry).chain(stalls.deadline(at, now)).min(),
+        );
+        self.waits.set(at, scopes().filter_map(Health::due).min());
+        self.rechecks.schedule(tables, at, now);
+        let is_troubled =
+            |health: &Health| health.circuit().opened_at().is_some() || health.lost().is_some();
+        _ = if scopes().any(is_troubled) || views().next().is_some() {
+            self.troubled.insert(at)
+        } else {
+            self.troubled.remove(&at)
+        };
+        _ = if address.is_some_and(|address| uses_rate(address.circuit())) {
+            sampled.insert(target)
+        } else {
+            sampled.remove(&target)
+        };
+    }
+
+    /// Takes in the rules and transitions that the plan has gained since it had so many of each.
+    fn record_outages(&mut self, (rules, transitions): (usize, usize), now: Time) {
+        let Edits { tables, planner, .. } = &mut self.edits;
+        let Tables { outages, names, addresses, .. } = tables;
+        for transition in &planner.plan.transitions[transitions..] {
+            let (target, name) = match transition.subject {
+                Subject::Endpoint(id) => (Target::Endpoint(id), None),
+                Subject::Address(at, _) => (Target::Address(at), names.of(at.ip()).next()),
+            };
+            let mut scopes = match target {
+                Target::Address(at) => addresses.get(at),
+                Target::Endpoint(_) => None,
+            }
+            .into_iter()
+            .flat_map(Address::scopes);
+            let goes_on = scopes.any(|(_, health)| health.circuit().opened_at().is_some());
+            if transition.to.state != State::Closed || !goes_on {
+                outages.on_transition(
+                    target,
+                    (transition.to.state, &transition.to.cause),
+                    name,
+                    now,
+                );
+            }
+        }
+        // An address may be refused or steered from with no failure of its own.
+        for &(at, _, rule) in &planner.plan.rules[rules..] {
+            if rule.is_some_and(|rule| rule.held_until.is_some() || rule.steers()) {
+                outages.begin(Target::Address(at), names.of(at.ip()).next(), now);
+            }
+        }
+    }
 }

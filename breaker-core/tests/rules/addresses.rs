@@ -37,7 +37,7 @@ fn an_address_is_refused_while_all_its_endpoints_are_open_and_not_during_their_t
     assert!(
         (0..2).all(|_| rig
             .connect(X, SHARED)
-            .is_some_and(|handshake| handshake.shared.trial.is_none()))
+            .is_some_and(|handshake| handshake.stamp.trial.is_none()))
     );
 }
 
@@ -185,9 +185,9 @@ fn only_addresses_of_the_internet_are_public() {
 fn an_address_with_no_route_does_not_vouch_for_its_endpoint() {
     let mut rig = Rig::listed(policy(), &[X, Y]);
     rig.handshakes(3, X, SHARED, Ending::TimedOut);
-    rig.send(Event::Routable(Y, false));
+    rig.send(Event::Routed(Y, Route::Missing));
     assert_eq!(rig.state(), Open);
-    rig.send(Event::Routable(Y, true));
+    rig.send(Event::Routed(Y, Route::Remote));
     assert_eq!(rig.state(), Closed);
 }
 
@@ -201,4 +201,99 @@ fn an_endpoint_that_is_forced_closed_stays_so_when_its_name_moves_to_a_tripped_a
     assert!(rig.deciding(Y, SHARED).is_none());
     rig.wait(61.0);
     assert_eq!(rig.state(), Closed);
+}
+
+#[test]
+fn discovery_keeps_off_loopback_ceph_and_the_clouds_own_services_but_a_listed_address_is_guarded() {
+    let own = [
+        "127.0.0.1:80",
+        "127.9.9.9:80",
+        "[::1]:80",
+        "10.0.0.1:3300",
+        "10.0.0.1:6789",
+        "10.0.0.1:6800",
+        "10.0.0.1:7568",
+    ];
+    let clouds = [
+        "169.254.169.254:80",
+        "168.63.129.16:80",
+        "[fd00:ec2::254]:80",
+        "[fd20:ce::254]:80",
+        "[fd00:c1::a9fe:a9fe]:80",
+    ];
+    for address in own.into_iter().chain(clouds) {
+        let mut rig = discovering();
+        rig.handshakes(9, at(address), SHARED, Ending::TimedOut);
+        assert!(
+            rig.rules.is_empty() && rig.model.tables().outages().iter().next().is_none(),
+            "{address}"
+        );
+        rig.resolve(A, &[at(address)]);
+        rig.handshakes(3, at(address), SHARED, Ending::TimedOut);
+        assert_eq!(rig.refuses(at(address), SHARED), own.contains(&address), "{address}");
+    }
+}
+
+#[test]
+fn an_exemption_by_name_outlasts_the_table_of_names_and_a_reload() {
+    let names = vec![NamePattern { name: "*.corp.example".into(), port: None }];
+    let never_refuse = NeverRefuse { names, ..NeverRefuse::default() };
+    let layout = Layout { discover: true, never_refuse, ..layout(&[]) };
+    let mut rig = Rig::new(layout.clone());
+    let crowd = (0..40).map(|last| Ipv4Addr::new(10, 9, 0, last).into());
+    rig.send(Event::Named("db.corp.example".into(), crowd.chain([X.ip()]).collect()));
+    for index in 0..5_000_u32 {
+        rig.send(Event::Named(
+            format!("{index}.example.com"),
+            vec![X.ip(), index.to_be_bytes().into()],
+        ));
+    }
+    rig.configure(layout);
+    rig.handshakes(9, X, SHARED, Ending::TimedOut);
+    assert!(rig.rules.is_empty());
+}
+
+#[test]
+fn only_an_address_of_this_host_lets_a_new_listener_through() {
+    for (route, admits) in [(Route::Remote, false), (Route::Local, true)] {
+        let mut rig = discovering();
+        rig.handshakes(3, X, SHARED, Ending::TimedOut);
+        rig.send(Event::Routed(X, route));
+        assert_eq!(rig.rules[&(X, SHARED)].new_listeners_after != Some(Time::NEVER), admits);
+    }
+}
+
+#[test]
+fn an_outage_has_one_beginning_whichever_circuit_explains_it() {
+    let mut rig = Rig::listed(policy(), &[X]);
+    rig.handshakes(3, X, SHARED, Ending::TimedOut);
+    let began = rig.report(A).since;
+    rig.wait(50.0);
+    (0..3).for_each(|_| rig.probe(&ProbeResult::Failed(Fault::Slow)));
+    rig.send(Event::Command(Target::Endpoint(A), Command::ForceOpen(Time::NEVER)));
+    assert_eq!(rig.report(A).since, began);
+    rig.send(Event::Command(Target::Endpoint(A), Command::Reset));
+    rig.wait(5.0);
+    rig.handshakes(3, X, SHARED, Ending::TimedOut);
+    assert_eq!(rig.report(A).since, rig.now);
+}
+
+#[test]
+fn the_proxy_passes_over_an_address_that_fails_requests_unless_it_is_paused() {
+    let mut rig = Rig::listed(policy(), &[X, Y]);
+    let ejected = |rig: &Rig| {
+        rig.endpoints[&A].addresses[0]
+            .ejected_until
+            .map(|at| at.since(rig.now).as_secs_f64().round())
+    };
+    (0..3).for_each(|_| rig.send(Event::Served { address: X, failed: true }));
+    assert_eq!((ejected(&rig), rig.refuses(X, SHARED)), (Some(2.0), false));
+    rig.wait(2.0);
+    rig.send(Event::Served { address: X, failed: true });
+    assert_eq!(ejected(&rig), Some(4.0));
+    rig.send(Event::Paused(true));
+    assert_eq!(ejected(&rig), None);
+    rig.send(Event::Paused(false));
+    rig.send(Event::Served { address: X, failed: false });
+    assert_eq!(ejected(&rig), None);
 }

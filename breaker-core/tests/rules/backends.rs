@@ -37,10 +37,16 @@ fn round(rig: &mut Rig, answers: impl Fn(u64, SocketAddr) -> bool) {
     assert!(!rig.dials.is_empty(), "no round runs");
     for (service, pod, addresses) in std::mem::take(&mut rig.dials) {
         let ending = |at| if answers(pod.0, at) { Ending::Established } else { Ending::TimedOut };
-        let round = addresses.into_iter().map(|at| (at, ending(at))).collect();
-        rig.send(Event::Dialled { service, pod, round, steered: 0 });
+        let endings = addresses.iter().map(|&at| (at, ending(at))).collect();
+        let check = Check::Round { service, pod, addresses };
+        rig.send(Event::Checked { check, from: Scope::Pod(pod), endings, took: secs(0.8) });
     }
-    rig.wait(1.0);
+    for _ in 0..8 {
+        rig.wait(1.0);
+        if !rig.dials.is_empty() {
+            break;
+        }
+    }
 }
 
 fn targets(rig: &Rig, id: u64) -> Vec<SocketAddr> {
@@ -86,15 +92,21 @@ fn a_dead_backend_is_avoided_until_it_answers_and_then_kube_proxy_takes_over() {
 }
 
 #[test]
-fn a_steered_connect_that_fails_opens_no_second_circuit_for_its_backend() {
-    let mut rig = Rig::new(Layout { quorum: Some(2), discover: true, ..layout(&[]) });
-    (0..2).for_each(|id| add_pod(&mut rig, id));
-    set_service(&mut rig, policy(), backends(&[1, 2, 3]));
+fn a_backend_has_one_record_which_the_rounds_and_the_pods_own_connects_share() {
+    let mut rig = steering();
+    (0..2).for_each(|_| round(&mut rig, |_, at| at != backend(2)));
+    assert!(rig.refuses(backend(2), pod(0)) && !rig.refuses(backend(2), pod(1)));
+    assert!(!rig.rules.contains_key(&(backend(1), SHARED)));
+    (0..3).for_each(|_| round(&mut rig, |_, _| true));
+    assert!(rig.dials.is_empty() && !rig.rules.contains_key(&(backend(2), SHARED)));
+}
+
+#[test]
+fn a_pod_that_is_only_observed_has_no_backend_dialled() {
+    let mut rig = node();
+    rig.send(Event::PodAdded(Pod { id: PodId(0), workload: "a".into(), mode: PodMode::Observe }));
     lose_syn(&mut rig, 0, X);
-    round(&mut rig, |_, at| at != backend(2));
-    (0..2).for_each(|id| rig.handshakes(3, backend(3), pod(id), Ending::TimedOut));
-    assert!(!rig.refuses(backend(3), pod(0)));
-    assert!(rig.refuses(backend(3), pod(1)), "a pod that is not steered dials it by itself");
+    assert!(rig.dials.is_empty());
 }
 
 #[test]
@@ -206,7 +218,9 @@ fn a_pods_mode_beats_the_policy_and_a_pause_beats_both() {
     for (id, mode) in [(0, PodMode::Observe), (1, PodMode::Enforce)] {
         rig.send(Event::PodAdded(Pod { id: PodId(id), workload: "a".into(), mode }));
     }
-    let enforced = |rig: &Rig, on| [0, 1, 2].map(|id| rig.model.tables().enforces(pod(id), on));
+    let enforced = |rig: &Rig, on| {
+        [0, 1, 2].map(|id| Enforcement::of_switches(rig.model.tables(), pod(id), on).is_enforced())
+    };
     assert_eq!(
         (enforced(&rig, true), enforced(&rig, false)),
         ([false, true, true], [false, true, false])

@@ -13,7 +13,7 @@ fn tripped(policy: Policy) -> Rig {
 }
 
 fn failed_probe(code: u16) -> Probe {
-    Probe::Failed(Fault::Status { code, retry_after: None })
+    ProbeResult::Failed(Fault::Status { code, retry_after: None })
 }
 
 #[test]
@@ -160,7 +160,7 @@ fn probes_keep_a_streak_of_their_own() {
         if rig.state() == Closed {
             rig.requests(1, &OK);
         }
-        rig.probe(&if code == 200 { Probe::Passed } else { failed_probe(code) });
+        rig.probe(&if code == 200 { ProbeResult::Passed } else { failed_probe(code) });
         rig.state()
     });
     assert_eq!(states, [Closed, Closed, Closed, Closed, Open, Closed]);
@@ -196,11 +196,11 @@ fn probes_close_what_network_errors_opened_and_not_what_statuses_did() {
         [(Observation::Fault(Fault::Network("reset".into())), Closed), (status(500), Open)]
     {
         let mut rig = Rig::single(Policy { success_threshold: 2, ..policy() });
-        rig.probe(&Probe::Passed);
+        rig.probe(&ProbeResult::Passed);
         rig.requests(3, &fault);
-        rig.probe(&Probe::Passed);
+        rig.probe(&ProbeResult::Passed);
         assert_eq!(rig.state(), Open, "only passes since the opening count");
-        rig.probe(&Probe::Passed);
+        rig.probe(&ProbeResult::Passed);
         assert_eq!(rig.state(), after);
     }
 }
@@ -209,7 +209,7 @@ fn probes_close_what_network_errors_opened_and_not_what_statuses_did() {
 fn a_forced_state_ends_in_closed() {
     let mut rig = Rig::single(policy());
     rig.send(Event::Command(Target::Endpoint(A), Command::ForceOpen(rig.now + secs(60.0))));
-    rig.probe(&Probe::Passed);
+    rig.probe(&ProbeResult::Passed);
     rig.wait(59.0);
     assert!(rig.admit().is_none());
     rig.wait(1.0);

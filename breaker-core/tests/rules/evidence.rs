@@ -71,59 +71,22 @@ fn on_a_slow_link_the_trial_closes_the_circuit_though_it_was_counted_as_failed()
 }
 
 #[test]
-fn the_agent_dials_shortly_before_a_cut_and_for_as_long_as_the_circuit_is_open() {
-    let mut rig = as_under_exec();
-    crowd(&mut rig, 1);
-    rig.wait(7.4);
-    assert!(rig.rechecks.is_empty());
-    rig.wait(0.2);
-    assert!(rig.recheck(X, Ending::TimedOut));
-    rig.wait(60.0);
-    assert!(rig.recheck(X, Ending::Established));
-    assert_eq!((rig.last_cause(), rig.rechecks.len()), (&Cause::AgentReached, 0));
-}
-
-/// The second at which a client is first admitted, while each of the agent's dials ends in `ending`.
-fn first_trial(scope: Scope, ending: Ending) -> Option<u32> {
-    let mut rig = Rig::listed(Policy { recheck: true, ..policy() }, &[X]);
-    rig.handshakes(3, X, SHARED, Ending::TimedOut);
-    if scope != SHARED {
-        rig.handshakes(3, X, scope, Ending::TimedOut);
-    }
-    (1..200).find(|_| {
-        assert!(rig.recheck(X, ending));
-        rig.wait(1.0);
-        rig.connect(X, scope).is_some()
-    })
-}
-
-#[test]
-fn dials_that_time_out_stand_in_for_trials_but_not_for_ever_or_on_another_path() {
-    assert_eq!(first_trial(SHARED, Ending::TimedOut), Some(90));
-    assert_eq!(first_trial(SHARED, Ending::Reset), Some(2));
-    assert_eq!(first_trial(Scope::Namespace(7), Ending::TimedOut), Some(2));
-}
-
-#[test]
-fn a_listed_address_is_rechecked_only_if_asked_and_a_reset_closes_it_only_if_resets_do_not_count() {
-    let mut rig = Rig::listed(policy(), &[X]);
-    rig.handshakes(3, X, SHARED, Ending::TimedOut);
-    assert!(rig.rechecks.is_empty());
-    rig.configure(layout(&[Policy { recheck: true, ..policy() }]));
-    assert!(rig.recheck(X, Ending::Reset) && rig.refuses(X, SHARED));
-
-    let mut rig = as_under_exec();
-    rig.handshakes(5, X, SHARED, Ending::TimedOut);
-    assert!(rig.recheck(X, Ending::Reset) && !rig.refuses(X, SHARED));
-}
-
-#[test]
 fn a_namespace_trips_an_address_for_itself_alone_until_it_is_forgotten() {
     let (mut rig, inside) =
         (Rig::listed(Policy { recheck: true, ..policy() }, &[X]), Scope::Namespace(7));
     rig.handshakes(3, X, inside, Ending::TimedOut);
     rig.handshakes(1, X, SHARED, Ending::Established);
-    assert_eq!((rig.refuses(X, inside), rig.state(), rig.rechecks.len()), (true, Closed, 0));
+    assert_eq!((rig.refuses(X, inside), rig.state()), (true, Closed));
     rig.wait(603.0);
     assert_eq!(rig.rules.keys().collect::<Vec<_>>(), [&(X, SHARED)]);
+}
+
+#[test]
+fn a_burst_that_comes_long_after_the_last_failure_is_let_by_whole() {
+    let mut rig = as_under_exec();
+    rig.handshakes(5, X, SHARED, Ending::TimedOut);
+    rig.wait(31.0);
+    assert!(rig.connect(X, SHARED).is_some() && rig.connect(X, SHARED).is_none());
+    rig.wait(70.0);
+    assert!((0..20).all(|_| rig.connect(X, SHARED).is_some()));
 }

@@ -32,7 +32,9 @@ enum Step {
     End(usize, Ending),
     /// A caller dials X three times, and times out each time.
     Fail(u64),
+    /// The agent's dials end like this from now on.
     Recheck(Ending),
+    Pause(bool),
     Wait(f64),
     Reload(Policy),
     Resolve(Vec<SocketAddr>),
@@ -130,8 +132,10 @@ impl World {
             Step::Answer(index, ref observation) => {
                 _ = pick(&mut self.requests, index).map(|it| self.rig.finish(it, observation))
             }
-            Step::Probe(true) => self.rig.probe(&Probe::Passed),
-            Step::Probe(false) => self.rig.probe(&Probe::Failed(Fault::Network("reset".into()))),
+            Step::Probe(true) => self.rig.probe(&ProbeResult::Passed),
+            Step::Probe(false) => {
+                self.rig.probe(&ProbeResult::Failed(Fault::Network("reset".into())))
+            }
             Step::Connect(caller) => {
                 self.handshakes.extend(self.rig.connect(X, self.scope(caller)))
             }
@@ -148,7 +152,8 @@ impl World {
                     .connect(X, self.scope(caller))
                     .map(|it| self.rig.end(it, Ending::TimedOut))
             }),
-            Step::Recheck(ending) => _ = self.rig.recheck(X, ending),
+            Step::Recheck(ending) => self.rig.dials_end(ending),
+            Step::Pause(paused) => self.rig.send(Event::Paused(paused)),
             Step::Wait(seconds) => self.rig.wait(seconds),
             Step::Reload(ref policy) => {
                 let (defaults, listed) = (policy.clone(), layout(std::slice::from_ref(policy)));
@@ -166,8 +171,13 @@ impl World {
             }
             Step::Stall(id) => {
                 let (scope, since) = (self.scope(id), self.rig.now);
-                let connection = Connection { id, address: X, scope, since };
-                self.rig.send(Event::Stalled { connection, lapses: since + secs(30.0) });
+                let stall = WriteStall {
+                    since,
+                    lapses: since + secs(30.0),
+                    earlier: (0, 0),
+                    has_own_timeout: false,
+                };
+                self.rig.send(Event::Stalled(Connection { id, address: X, scope }, stall));
             }
             Step::ReplacePod(id) => {
                 self.rig.send(Event::PodRemoved(PodId(id)));
@@ -176,17 +186,17 @@ impl World {
         }
         // The kernel's slot is freed when the address leaves its maps, and its trials go with it.
         if !self.rig.rules.contains_key(&(X, SHARED)) {
-            self.handshakes.retain(|it| it.shared.trial.is_none());
+            self.handshakes.retain(|it| it.stamp.trial.is_none());
         }
     }
 
     /// Takes a step, unless it would be the upstream's fault or an operator's wish that somebody
-    /// is refused. The agent's own path is healthy.
+    /// is refused.
     fn take_while_upstream_is_healthy(&mut self, step: &Step) {
         match step {
             Step::Answer(index, _) => self.take(&Step::Answer(*index, OK)),
             Step::Probe(_) => self.take(&Step::Probe(true)),
-            Step::Recheck(_) => self.take(&Step::Recheck(Ending::Established)),
+
             Step::Command(_, command, _) if matches!(command(Time(0)), Command::ForceOpen(_)) => {}
             step => self.take(step),
         }
@@ -219,29 +229,24 @@ proptest! {
     ) {
         let mut world = World::new(Policy { recheck: true, ..policy }, on_a_node.then_some(1));
         let healthy = world.scope(healthy);
+        world.rig.network = Box::new(move |_, scope| if scope == healthy { Ending::Established } else { Ending::TimedOut });
         let faulty: Vec<_> = (0..PODS).filter(|&caller| world.scope(caller) != healthy).collect();
         for step in &steps {
             world.take_while_upstream_is_healthy(&match step {
                 Step::Reload(policy) => Step::Reload(Policy { recheck: true, ..policy.clone() }),
+                Step::Recheck(_) => continue,
+                Step::Stall(caller) => Step::Stall(faulty[*caller as usize % faulty.len()]),
                 step => with_callers(step, |caller| faulty[caller as usize % faulty.len()]),
             });
             prop_assert_eq!(world.rig.deciding(X, healthy), None);
         }
     }
 
-    #[test]
-    fn without_recheck_one_workloads_pods_never_get_a_neighbour_refused(policy in any_policy(), steps in steps()) {
-        let mut world = World::new(policy, Some(2));
-        for step in &steps {
-            world.take_while_upstream_is_healthy(&with_callers(step, |caller| caller % 2));
-            prop_assert_eq!(world.rig.deciding(X, pod(7)), None);
-        }
-    }
 
-    /// Each client sends its SYN again as Linux does, and the agent dials once a second when asked.
+    /// Each client sends its SYN again as Linux does.
     #[test]
     fn no_outage_under_nine_seconds_trips_a_circuit_whoever_waits(tenths in 1..90_u32, arrivals in vec(0..90_u32, 1..30)) {
-        let (mut rig, mut waiting, mut next_dial) = (as_under_exec(), Vec::new(), 0);
+        let (mut rig, mut waiting) = (as_under_exec(), Vec::new());
         for tick in 0..220 {
             let ending = if tick < tenths { Ending::TimedOut } else { Ending::Established };
             for _ in arrivals.iter().filter(|&&at| at == tick && tick < tenths) {
@@ -253,9 +258,7 @@ proptest! {
                 let completes = resends && ending == Ending::Established;
                 completes.then(|| rig.end(handshake, ending)).is_none()
             });
-            if tick >= next_dial && rig.recheck(X, ending) {
-                next_dial = tick + 10;
-            }
+            rig.dials_end(ending);
             rig.wait(0.1);
         }
         prop_assert_eq!((rig.transitions, waiting.len()), (vec![], 0));
@@ -271,7 +274,7 @@ proptest! {
             };
             let shared = world.shared_rule().generation;
             prop_assert!(world.requests.iter().filter(|(_, stamp)| running(stamp, world.generation(), SLOT)).count() <= 1);
-            prop_assert!(world.handshakes.iter().filter(|it| running(&it.shared, shared, 2.0)).count() <= 1);
+            prop_assert!(world.handshakes.iter().filter(|it| it.scope == SHARED && running(&it.stamp, shared, 2.0)).count() <= 1 || world.shared_rule().stale_from.is_some_and(|from| from <= world.rig.now));
         }
     }
 
@@ -279,17 +282,48 @@ proptest! {
     fn recovery_always_arrives(policy in any_policy(), quorum in quorum(), steps in steps()) {
         let mut world = World::new(policy, quorum);
         steps.iter().for_each(|step| world.take(step));
-        // The upstream is well again, and whatever was running never reports.
+        // The upstream is well again. Whatever was running never reports, no probe tells anything,
+        // and the agent's dials end as they did, so only real clients can bring the recovery.
         world.rig.resolve(A, &[X]);
-        world.rig.probe(&Probe::Passed);
         world.rig.wait(SLOT + 180.0 + 9.0);
         for caller in 0..PODS {
             world.rig.handshakes(3, X, world.scope(caller), Ending::Established);
         }
         world.rig.requests(3, &OK);
         let rig = &world.rig;
-        prop_assert_eq!((rig.state(), rig.rechecks.len()), (State::Closed, 0));
+        prop_assert_eq!(rig.state(), State::Closed);
         prop_assert!(rig.rules.values().all(|rule| rule.open_until.is_none() && rule.held_until.is_none()));
+    }
+
+    /// Each failure, stall or caller that is turned away earns a handful of SYNs, and nothing else does.
+    #[test]
+    fn the_agent_keeps_to_its_budget_of_dials(policy in any_policy(), quorum in quorum(), steps in steps(), pauses in vec(any::<bool>(), 80)) {
+        let mut world = World::new(Policy { recheck: true, ..policy }, quorum);
+        world.rig.dials_end(Ending::TimedOut);
+        let (mut earned, mut paused_since) = (0, None);
+        for (index, step) in steps.iter().enumerate() {
+            if index % 10 == 9 {
+                world.take(&Step::Pause(pauses[index]));
+                paused_since = pauses[index].then(|| paused_since.unwrap_or(world.rig.now));
+            }
+            world.take(step);
+            earned += match step {
+                Step::Stall(_) => 20,
+                Step::Connect(_) | Step::Retransmit(_) | Step::End(..) | Step::Fail(_) => 12,
+                _ => 0,
+            };
+            // A dial that was under way at the pause may still send its SYN again.
+            let last = world.rig.syns.last().map(|&(at, ..)| at);
+            prop_assert!(paused_since.zip(last).is_none_or(|(since, last)| last <= since + secs(3.0)));
+        }
+        world.rig.wait(1_200.0);
+        let (syns, quiet_from) = (world.rig.syns.len(), world.rig.now);
+        world.rig.wait(86_400.0);
+        prop_assert!(syns <= earned && world.rig.syns.iter().all(|&(at, ..)| at <= quiet_from));
+        let mut last = std::collections::HashMap::new();
+        for &(at, address, scope) in &world.rig.syns {
+            prop_assert!(last.insert((address, scope), at).is_none_or(|before| at.since(before) >= secs(0.79)));
+        }
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! A [`Model`], with a clock that jumps and stand-ins for the proxy and the kernel.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, HashMap},
     net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::Arc,
     time::Duration,
@@ -33,10 +33,11 @@ pub fn at(text: &str) -> SocketAddr {
     text.parse().unwrap()
 }
 
-/// 3 failures trip, and the wait is 2 s.
+/// 3 failures trip, the wait is 2 s, and the agent makes no rechecks.
 pub fn policy() -> Policy {
     Policy {
         enabled: true,
+        recheck: false,
         failure_threshold: 3,
         reset_timeout: secs(2.0),
         max_reset_timeout: secs(2.0),
@@ -71,28 +72,57 @@ type Key = (SocketAddr, Scope);
 
 /// What the hooks and the proxy have counted.
 #[derive(Default)]
-pub struct Counts {
+pub struct Totals {
     pub requests: u64,
     handshakes: HashMap<Key, Successes>,
+    pub turned_away: HashMap<Key, u64>,
+    pub last_answer: Time,
 }
 
-impl SuccessCounts for Counts {
-    fn of_requests(&self, _: EndpointId) -> u64 {
+impl Counts for Totals {
+    fn requests(&self, _: EndpointId) -> u64 {
+        0
+    }
+
+    fn turned_away(&self, address: SocketAddr, scope: Scope) -> u64 {
+        self.turned_away.get(&(address, scope)).copied().unwrap_or(0)
+    }
+
+    fn last_answer(&self, _: SocketAddr) -> Time {
+        self.last_answer
+    }
+
+    fn speaks_tls(&self, address: SocketAddr) -> bool {
+        address.port() == 443
+    }
+
+    fn request_successes(&self, _: EndpointId) -> u64 {
         self.requests
     }
 
-    fn of_handshakes(&self, address: SocketAddr, scope: Scope) -> Successes {
+    fn handshake_successes(&self, address: SocketAddr, scope: Scope) -> Successes {
         let get = |scope| self.handshakes.get(&(address, scope)).copied().unwrap_or_default();
         Successes { latest_shared: get(SHARED).latest, ..get(scope) }
     }
 }
 
+type Network = Box<dyn Fn(SocketAddr, Scope) -> Ending>;
+
 pub struct Rig {
     pub model: Model,
     pub now: Time,
-    pub counts: Counts,
+    pub counts: Totals,
     pub rules: BTreeMap<Key, Rule>,
-    pub rechecks: BTreeSet<SocketAddr>,
+    /// How the agent's dials end, by their address and scope.
+    pub network: Network,
+    /// The dials that are running, each with its next step and, once it has begun, its end.
+    running: Vec<(Time, Check, Option<Time>)>,
+    /// Each SYN that the agent has sent.
+    pub syns: Vec<(Time, SocketAddr, Scope)>,
+    pub write_cuts: HashMap<u64, WriteCut>,
+    pub orders: Vec<(Connection, ConnectionOrder)>,
+    pub endpoints: HashMap<EndpointId, EndpointPlan>,
+    next_sample: Time,
     pub targets: BTreeMap<Key, Vec<SocketAddr>>,
     /// The rounds that have been asked for, and not answered.
     pub dials: Vec<(SocketAddr, PodId, Vec<SocketAddr>)>,
@@ -107,7 +137,7 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(layout: Layout) -> Self {
-        let (counts, rules, rechecks, rotation, transitions, slots, claims, turn, last_id) =
+        let (counts, rules, rotation, transitions, slots, claims, turn, last_id) =
             Default::default();
         let (model, now) = (Model::new(1), Time(1_000_000_000));
         let mut rig = Self {
@@ -115,7 +145,13 @@ impl Rig {
             now,
             counts,
             rules,
-            rechecks,
+            network: Box::new(|_, _| Ending::Void),
+            running: Vec::new(),
+            syns: Vec::new(),
+            write_cuts: HashMap::new(),
+            orders: Vec::new(),
+            endpoints: HashMap::new(),
+            next_sample: now,
             targets: BTreeMap::new(),
             dials: Vec::new(),
             rotation,
@@ -155,30 +191,84 @@ impl Rig {
                 self.rules.remove(&(address, scope));
                 self.slots.remove(&(address, scope));
                 self.counts.handshakes.remove(&(address, scope));
+                self.counts.turned_away.remove(&(address, scope));
             }
         }
-        for (address, timeout) in plan.rechecks {
-            _ = if timeout.is_some() {
-                self.rechecks.insert(address)
-            } else {
-                self.rechecks.remove(&address)
+        for check in plan.checks {
+            match check {
+                Check::Round { service, pod, addresses } => {
+                    self.dials.push((service, pod, addresses))
+                }
+                Check::Recheck { .. } => self.running.push((self.now, check, None)),
+            }
+        }
+        for (id, cut) in plan.write_cuts {
+            _ = match cut {
+                Some(cut) => self.write_cuts.insert(id, cut),
+                None => self.write_cuts.remove(&id),
             };
         }
+        self.orders.extend(plan.orders);
+        self.endpoints.extend(plan.endpoints);
         self.targets.extend(plan.targets.into_iter().map(|(at, scope, to)| ((at, scope), to)));
-        self.dials.extend(plan.dials);
+
         plan.rotations.into_iter().for_each(|(_, rotation)| self.rotation = rotation);
         self.transitions.extend(plan.transitions);
     }
 
-    /// Jumps from deadline to deadline.
+    /// Jumps from deadline to deadline, makes the dials that the plan asks for, and has the model
+    /// read the counts once a second.
     pub fn wait(&mut self, seconds: f64) {
         let end = self.now + secs(seconds);
-        while let Some(deadline) = self.model.deadline().filter(|&deadline| deadline <= end) {
-            self.now = self.now.max(deadline);
-            let plan = self.model.on_deadline(&self.counts, self.now);
+        loop {
+            let dial = self.running.iter().map(|&(next, ..)| next).min();
+            let sample = (!self.counts.turned_away.is_empty()).then_some(self.next_sample);
+            let next = [self.model.deadline(), dial, sample].into_iter().flatten().min();
+            let Some(next) = next.filter(|&next| next <= end) else { break };
+            self.now = self.now.max(next);
+            if Some(next) == dial {
+                self.step_dial(next);
+                continue;
+            }
+            let plan = if Some(next) == sample {
+                self.next_sample = self.now + secs(1.0);
+                self.model.sample(&self.counts, self.now)
+            } else {
+                self.model.on_deadline(&self.counts, self.now)
+            };
             self.apply(plan);
         }
         self.now = self.now.max(end);
+    }
+
+    /// A dial sends a SYN each second, until one is answered or its time is up.
+    fn step_dial(&mut self, due: Time) {
+        let index = self.running.iter().position(|&(next, ..)| next == due).unwrap();
+        let (_, check, end) = self.running.swap_remove(index);
+        let Check::Recheck { address, scope, lifetime } = check else { unreachable!() };
+        let end = end.unwrap_or(self.now + lifetime);
+        let mut ending = Ending::TimedOut;
+        if self.now < end {
+            self.syns.push((self.now, address, scope));
+            ending = (self.network)(address, scope);
+            if ending == Ending::TimedOut {
+                return self.running.push((end.min(self.now + secs(1.0)), check, Some(end)));
+            }
+        }
+        let (endings, took) = (vec![(address, ending)], secs(0.001));
+        self.send(Event::Checked { check, from: scope, endings, took });
+    }
+
+    /// From now on every dial of the agent's ends like this.
+    pub fn dials_end(&mut self, ending: Ending) {
+        self.network = Box::new(move |_, _| ending);
+    }
+
+    /// Hands the model the state of all connections.
+    pub fn scan(&mut self, sockets: Vec<SocketState>) {
+        let scan = Scan { sockets, is_complete: true, at: self.now };
+        let plan = self.model.on_scan(&scan, &self.counts, self.now);
+        self.apply(plan);
     }
 
     /// An endpoint that remains keeps its addresses, as it does in the agent.
@@ -244,19 +334,9 @@ impl Rig {
         }
     }
 
-    pub fn probe(&mut self, probe: &Probe) {
+    pub fn probe(&mut self, probe: &ProbeResult) {
         let next_due = self.now + secs(10.0);
         self.send(Event::Probed { endpoint: A, probe: probe.clone(), next_due });
-    }
-
-    /// The agent's own dial ends, if the plan asks for one. Says whether it does.
-    pub fn recheck(&mut self, address: SocketAddr, ending: Ending) -> bool {
-        let wanted = self.rechecks.contains(&address);
-        if wanted {
-            let successes = self.counts.of_handshakes(address, SHARED);
-            self.send(Event::Rechecked { address, ending, took: secs(0.001), successes });
-        }
-        wanted
     }
 
     pub fn refuses(&self, address: SocketAddr, scope: Scope) -> bool {
@@ -272,30 +352,33 @@ impl Rig {
         if !shared.forced && own.open_until.is_some() {
             return Some((scope, own));
         }
-        let shares_path = !matches!(scope, Scope::Namespace(_)) || shared.forced;
-        (held || (shares_path && shared.open_until.is_some())).then_some((SHARED, shared))
+        let shares_path = scope == SHARED || shared.forced;
+        let applies = if shares_path {
+            held || shared.open_until.is_some()
+        } else {
+            held && !shared.is_held_for_path
+        };
+        applies.then_some((SHARED, shared))
     }
 
     /// As the connect hook admits a handshake.
     pub fn connect(&mut self, address: SocketAddr, scope: Scope) -> Option<Handshake> {
         self.now.0 += 1;
         self.last_id += 1;
-        let stamp = |scope| {
-            let generation = self.rules.get(&(address, scope)).map_or(0, |rule| rule.generation);
-            Stamp { generation, trial: None }
-        };
-        let (shared, own) = (stamp(SHARED), stamp(scope));
+        let generation = self.rules.get(&(address, scope)).map_or(0, |rule| rule.generation);
+        let stamp = Stamp { generation, trial: None };
         let mut handshake =
-            Handshake { id: self.last_id, address, scope, started: self.now, shared, own };
+            Handshake { id: self.last_id, address, scope, started: self.now, stamp };
         let Some((deciding, rule)) = self.deciding(address, scope) else { return Some(handshake) };
         let slot = self.slots.entry((address, deciding)).or_default();
+        let is_stale = rule.stale_from.is_some_and(|from| self.now >= from);
         let taken = Some(*slot) >= rule.open_until && self.now <= *slot + rule.trial_ttl;
-        if rule.refuses(self.now) || taken {
+        if rule.refuses(self.now) || (taken && !is_stale) {
+            *self.counts.turned_away.entry((address, scope)).or_default() += 1;
             return None;
         }
         *slot = self.now;
-        if deciding == SHARED { &mut handshake.shared } else { &mut handshake.own }.trial =
-            Some(self.now);
+        handshake.stamp.trial = Some(self.now);
         self.pending(handshake);
         Some(handshake)
     }
@@ -315,7 +398,7 @@ impl Rig {
                 successes.latest = self.now;
             }
         }
-        let successes = self.counts.of_handshakes(address, scope);
+        let successes = self.counts.handshake_successes(address, scope);
         self.send(Event::HandshakeEnded { handshake, ending, at: self.now, successes });
     }
 

@@ -166,7 +166,7 @@ impl Guard {
             guarded: matches!(self.place, Place::Guarded(..)),
             saw_connection: hooks_saw_one || self.agent.proxy_saw_connection(),
             outage: upstreams.iter().any(|it| it.is_outage()),
-            truncated: snapshot.incidents.is_incomplete,
+            truncated: snapshot.tables.outages().is_incomplete(),
             upstreams,
         }
     }

@@ -1,11 +1,7 @@
 //! This module chooses which endpoint a request tries first, and which after that. It is handed the
 //! rotation that the model published, and returns a permit for one of its members.
 
-use std::{
-    rc::Rc,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{rc::Rc, sync::Arc, time::Duration};
 
 use breaker_core::{EndpointId, Member};
 
@@ -68,7 +64,7 @@ impl<'a> Choice<'a> {
 }
 
 fn answers(member: &Candidate) -> bool {
-    !member.endpoint.state.is_avoided.load(Relaxed)
+    !member.avoided
 }
 
 /// Over `ramp`, an endpoint that has recovered takes more and more of its turns.

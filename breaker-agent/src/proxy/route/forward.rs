@@ -12,7 +12,6 @@ use super::{
     attempt::attempt,
     choice::Choice,
     deliver::{Delivery, deliver},
-    detour,
     outbound::Outbound,
     payload::Payload,
     reply,
@@ -39,7 +38,7 @@ pub async fn forward(client: &Rc<Client>, request: Request<Incoming>) -> Respons
     let upstream = client.port.upstream.load_full();
     // The request after a passed trial must find the circuit closed, and the reverse.
     if upstream.has_unapplied() {
-        _ = Box::pin(timeout(CATCH_UP, client.worker.events.flush())).await;
+        catch_up(client).await;
     }
     let route = upstream.route.load_full();
     let entry =
@@ -62,6 +61,11 @@ pub async fn forward(client: &Rc<Client>, request: Request<Incoming>) -> Respons
         *response.body_mut() = Payload::default();
     }
     response
+}
+
+/// Waits for the model to take in what has been reported, but not for long.
+async fn catch_up(client: &Client) {
+    _ = Box::pin(timeout(CATCH_UP, client.worker.events.flush())).await;
 }
 
 async fn try_endpoints(
@@ -92,12 +96,14 @@ async fn try_endpoints(
         return reply::reject(upstream, &upstream.route.load(), client.ip, HeaderMap::new());
     };
     let mut wanted = origin.filter(|&(id, _)| id == permit.endpoint.id).map(|(_, address)| address);
-    let (mut retries, mut moves) = (0, 0);
+    // The addresses of the current endpoint at which the request has failed.
+    let (mut retries, mut failed) = (0, Vec::new());
     // An endpoint's own error page says more than ours, so it outranks a later network error.
     let mut last_page: Option<Box<Delivery>> = None;
     let (failure, endpoint) = loop {
-        let (started, address) =
-            (Instant::now(), permit.endpoint.pick_address(wanted.take(), moves > 0));
+        let Endpoint { state, policy, .. } = &*permit.endpoint;
+        let address = state.addresses.pick(wanted.take(), &failed, policy.reset_timeout);
+        let started = Instant::now();
         let mut hang_up = HangUp {
             upstream,
             path: path.as_ref().map(|path| path.as_str()),
@@ -130,17 +136,16 @@ async fn try_endpoints(
         if let Some(failure @ Failure::Client(..)) = &failure {
             return reply::failure(failure, None);
         }
-        if matches!(failure, Some(Failure::ConnectTimeout)) && config.endpoints.len() > 1 {
-            detour::begin(&permit.endpoint, &client.worker.events);
-        }
-        let stays = sibling_works && config.retries > 0 && moves < MOVES_WITHIN_ENDPOINT;
+        let stays = sibling_works && config.retries > 0 && failed.len() < MOVES_WITHIN_ENDPOINT;
         let may_retry = outbound.can_be_sent()
             && (stays || retries < config.retries)
             && (config.retry_budget_percent.is_none() || counters.retry_budget.spend());
         if may_retry && stays {
-            moves += 1;
+            failed.extend(address);
+            // Whether the next failure is the whole endpoint's depends on this one being known.
+            catch_up(client).await;
         } else if let Some(next) = may_retry.then(|| choice.after(permit.endpoint.id)).flatten() {
-            (permit, retries, moves) = (next, retries + 1, 0);
+            (permit, retries, failed) = (next, retries + 1, Vec::new());
         } else {
             break (failure, permit.endpoint);
         }

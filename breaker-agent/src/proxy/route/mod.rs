@@ -6,7 +6,7 @@ mod access_log;
 mod attempt;
 mod choice;
 mod deliver;
-mod detour;
+
 mod forward;
 mod outbound;
 mod payload;

@@ -3,12 +3,14 @@
 
 use std::{net::SocketAddr, rc::Rc, sync::Arc};
 
-use tokio::time::Instant;
+use breaker_core::Event;
+use tokio::{net::TcpStream, time::Instant};
 
 use super::liveness::Liveness;
 use crate::{
+    clock,
     event::Events,
-    net::{Failure, Offer, Sender},
+    net::{Failure, Offer, Sender, in_order},
     proxy::body::Upload,
     routes::Endpoint,
     timer::PeerTimer,
@@ -46,8 +48,7 @@ impl Connection {
         wanted: ConnectionKind,
     ) -> Result<Self, (Failure, Option<SocketAddr>)> {
         let (stream, address) =
-            endpoint.dial(wanted.address).await.map_err(|failure| (failure, None))?;
-        events.report_reached(&endpoint, address);
+            dial(&events, &endpoint, wanted.address).await.map_err(|failure| (failure, None))?;
         let offer = Offer { http2: wanted.http2, verified: true };
         let started = endpoint.connector.handshake(stream, offer, &endpoint.policy).await;
         let (sender, guessed) = started.map_err(|failure| (failure, Some(address)))?;
@@ -72,4 +73,30 @@ impl Connection {
         let sender = Sender::Http2(sender.clone(), shared.clone());
         Some(Self { sender, timer: PeerTimer::default(), liveness: self.liveness.clone(), ..*self })
     }
+}
+
+/// Connects to `first` or to another of the endpoint's addresses, and tells the model what that showed.
+async fn dial(
+    events: &Events,
+    endpoint: &Endpoint,
+    first: Option<SocketAddr>,
+) -> Result<(TcpStream, SocketAddr), Failure> {
+    let (connector, addresses) = (&endpoint.connector, &endpoint.state.addresses);
+    let order =
+        in_order(connector.resolve(&endpoint.policy).await?, first, |at| addresses.is_ejected(at));
+    let started = clock::now();
+    let dialled = connector.dial(&endpoint.policy, &order).await;
+    match dialled {
+        Ok((_, winner)) => {
+            let outrun =
+                order.iter().take_while(|&&at| at != winner).filter(|_| connector.via.is_none());
+            outrun.for_each(|&at| events.report(endpoint, Event::Outrun(at)));
+            events.report_reached(endpoint, winner);
+        }
+        Err(Failure::ConnectTimeout) => {
+            events.report(endpoint, Event::Unreached(endpoint.id, started))
+        }
+        Err(_) => {}
+    }
+    dialled
 }

@@ -144,8 +144,17 @@ impl Permit {
         let endpoint = &*self.endpoint;
         let outcome = endpoint.policy.break_on.judge(observation);
         endpoint.state.outcomes.count(observation);
-        if address.is_some_and(|address| endpoint.judge_address(address, outcome)) {
-            return true;
+        let addresses = &endpoint.state.addresses;
+        if let Some(address) =
+            address.filter(|_| outcome != Outcome::Void && addresses.are_several())
+        {
+            let failed = outcome == Outcome::Failure;
+            if failed || addresses.is_failing(address) {
+                self.worker.events.report(endpoint, Event::Served { address, failed });
+            }
+            if failed && addresses.has_sound_besides(address) {
+                return true;
+            }
         }
         match (&self.kind, outcome) {
             (Kind::Trial(trial), _) => trial.report(observation),

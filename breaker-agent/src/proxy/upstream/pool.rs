@@ -32,8 +32,7 @@ impl Pools {
         let mut pools = self.pools.borrow_mut();
         let pool = pools.get_mut(&(endpoint.connector.id, wanted))?;
         // Traffic follows a name, so a connection to an address that it has left is not used again.
-        let is_current =
-            |at| endpoint.connector.balancer.as_ref().is_none_or(|balancer| balancer.has(at));
+        let is_current = |at| !endpoint.state.addresses.has_left(at);
         // The most recently used is the least likely to have been closed.
         for index in (0..pool.len()).rev() {
             let connection = &mut pool[index];

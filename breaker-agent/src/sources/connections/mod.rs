@@ -1,50 +1,74 @@
-//! Looks at the guarded programs' established connections, for the two troubles that no hook is
-//! called for: a server that accepts and never answers, and a reader whose server has vanished.
+//! Looks at the guarded programs' connections, and carries out the model's orders about them.
 //!
-//! It lists the kernel's sockets twice a second, on a thread of its own. Keeping a record of each
-//! connection in the hooks was rejected, since every healthy one would pay for that.
+//! No hook is called for a reader whose flow has died, or for a server that accepts and never
+//! answers. So this lists the kernel's sockets twice a second, on a thread of its own. Keeping a
+//! record of each connection in the hooks was rejected, since every healthy one would pay for that.
 
 mod diag;
 mod keepalive;
+mod orders;
 mod owner;
-mod readers;
 mod scan;
-mod silence;
 mod survey;
 
-use std::{io, path::PathBuf, sync::Arc, time::Duration};
+use std::{io, path::PathBuf, time::Duration};
 
 use nix::time::ClockId;
-use readers::Readers;
+use orders::Executor;
 use scan::Scanner;
-use silence::Silence;
-use tokio::{sync::watch, time::sleep};
+pub use survey::{Namespace, Survey};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep_until},
+};
 
-use crate::{config::Config, event::Events, net::Dialer, task};
+use crate::{
+    event::{Event, Events, SocketTask},
+    task,
+};
 
+/// The tasks that may wait for the thread. One that finds no room is planned again by a later scan.
+pub const MAX_TASKS: usize = 1_024;
 const INTERVAL: Duration = Duration::from_millis(500);
-/// With many sockets or namespaces, scans are spaced to take at most a hundredth of one CPU.
-const REST_PER_WORK: u32 = 100;
+/// With many sockets or namespaces, scans are spaced so that this thread rests so many times as long
+/// as it works, but no further apart than the second value.
+const REST: (u32, Duration) = (80, Duration::from_secs(8));
+/// The few connections that have a probe outstanding are looked up by themselves this often.
+const FOLLOW_UP: Duration = Duration::from_millis(150);
 
 /// `root` is the guarded cgroup. The thread runs until the process ends.
 pub fn start(
     root: PathBuf,
     per_pod: bool,
-    mut config: watch::Receiver<Arc<Config>>,
-    dialer: Dialer,
+    mut tasks: mpsc::Receiver<SocketTask>,
     events: Events,
 ) -> io::Result<()> {
     let run = async move || {
-        let mut scanner = Scanner::new(&root, per_pod);
-        let (mut silence, mut readers) = (Silence::default(), Readers::new(dialer));
-        let mut rest = INTERVAL;
-        while config.wait_for(|it| it.watches_silence() || it.has_stall_timeout()).await.is_ok() {
-            sleep(rest).await;
-            let started = cpu_time();
-            let found = scanner.scan(&events).await;
-            rest = INTERVAL.max((cpu_time() - started) * REST_PER_WORK);
-            silence.attend(&found, &events).await;
-            readers.attend(&found, &events).await;
+        let (mut scanner, mut executor) =
+            (Scanner::new(root, per_pod), Executor::new(events.clone()));
+        let (mut scan_due, mut follow_up_due) = (Instant::now() + INTERVAL, Instant::now());
+        let mut worked = cpu_time();
+        loop {
+            let scan = tokio::select! {
+                biased;
+                Some(task) = tasks.recv() => {
+                    executor.carry_out(task, &scanner).await;
+                    continue;
+                }
+                () = sleep_until(scan_due) => {
+                    let scan = scanner.scan_all();
+                    executor.forget_closed(&scanner);
+                    let before = std::mem::replace(&mut worked, cpu_time());
+                    scan_due = Instant::now() + ((worked - before) * REST.0).clamp(INTERVAL, REST.1);
+                    scan
+                }
+                () = sleep_until(follow_up_due), if executor.probed().next().is_some() => {
+                    follow_up_due = Instant::now() + FOLLOW_UP;
+                    scanner.scan_some(executor.probed())
+                }
+            };
+            executor.on_scan(&scan, &scanner);
+            events.send(Event::Scanned(scan)).await;
         }
     };
     task::spawn_thread("connections", move || Ok(run()))

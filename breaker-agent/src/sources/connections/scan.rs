@@ -1,100 +1,105 @@
-//! One look at the guarded connections that have nothing left to send or read.
+//! Lists the connections that the guarded programs have dialled, in every namespace that the agent
+//! can see, and remembers where each one is until the next list.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     path::{Path, PathBuf},
-    rc::Rc,
     time::{Duration, Instant},
 };
 
-use breaker_common::Process;
-use breaker_core::{Connection, Scope, Time, Watch};
+use breaker_core::{Connection, Scan, Scope};
+use rustc_hash::FxHashMap;
 
 use super::{
-    diag::{Diag, Settled},
+    diag::{Diag, Handle},
     owner,
-    survey::Survey,
+    survey::{Namespace, Survey},
 };
-use crate::{
-    clock,
-    event::{Event, Events},
-};
+use crate::clock;
 
 /// How often cgroups and namespaces are looked for.
 const SURVEY_EVERY: Duration = Duration::from_secs(2);
 
-pub struct Found {
-    pub socket: Settled,
-    pub scope: Scope,
-    pub watch: Watch,
-    /// Whether the address's clients speak TLS.
-    pub tls: bool,
-    pub cgroup: PathBuf,
-    pub diag: Rc<Diag>,
-    /// When it was found. The socket's ages count back from here.
-    pub at: Time,
-}
-
-impl Found {
-    pub fn time_of(&self, age: Duration) -> Time {
-        Time(self.at.0.saturating_sub(age.as_nanos() as u64))
-    }
-
-    /// Says that it has been cut.
-    pub fn freed(&self) -> Event {
-        let Settled { peer, user, cgroup, .. } = self.socket;
-        let process = Process { user: user.into(), cgroup, ..Process::default() };
-        Event::Freed { address: peer, scope: self.scope, process }
-    }
-
-    pub fn waiting_since(&self, since: Time) -> Connection {
-        Connection { id: self.socket.cookie, address: self.socket.peer, scope: self.scope, since }
-    }
+/// Where to find a connection again.
+pub struct Known {
+    pub connection: Connection,
+    pub handle: Handle,
+    /// `None` for the agent's own.
+    pub namespace: Option<Namespace>,
 }
 
 pub struct Scanner {
     root: PathBuf,
     per_pod: bool,
-    survey: Option<(Instant, Survey)>,
+    survey: Survey,
+    surveyed: Option<Instant>,
+    /// By cookie.
+    known: FxHashMap<u64, Known>,
 }
 
 impl Scanner {
-    pub fn new(root: &Path, per_pod: bool) -> Self {
-        Self { root: root.into(), per_pod, survey: None }
+    /// For the cgroup `root`, whose pods are each a scope of their own if `per_pod`.
+    pub fn new(root: PathBuf, per_pod: bool) -> Self {
+        Self {
+            root,
+            per_pod,
+            survey: Survey::default(),
+            surveyed: None,
+            known: FxHashMap::default(),
+        }
     }
 
-    /// Those whose addresses the model watches.
-    pub async fn scan(&mut self, events: &Events) -> Vec<Found> {
-        self.survey.take_if(|(made, _)| made.elapsed() >= SURVEY_EVERY);
-        let make = || (Instant::now(), Survey::of(&self.root, self.per_pod));
-        let (_, survey) = &*self.survey.get_or_insert_with(make);
-        let mut candidates = Vec::new();
-        for namespace in [None].into_iter().chain(survey.open_namespaces().map(Some)) {
-            let is_own = namespace.is_none();
-            let Ok(diag) = Diag::open(namespace).map(Rc::new) else { continue };
-            let (sockets, at) = (diag.settled().unwrap_or_default(), clock::now());
-            for socket in sockets.into_iter().filter(|it| is_own || !it.peer.ip().is_loopback()) {
-                let Some((cgroup, pod)) = survey.cgroups.get(&socket.cgroup) else { continue };
-                let scope = match (self.per_pod, is_own) {
-                    (true, _) => pod.map(Scope::Pod),
-                    (false, true) => Some(Scope::Shared),
-                    (false, false) => diag.namespace_cookie().ok().map(Scope::Namespace),
-                };
-                candidates.extend(scope.map(|scope| (socket, scope, cgroup, diag.clone(), at)));
-            }
+    /// A connection that was in the last full scan.
+    pub fn known(&self, id: u64) -> Option<&Known> {
+        self.known.get(&id)
+    }
+
+    /// The directory of the cgroup in which a connection was made.
+    pub fn cgroup_of(&self, known: &Known) -> Option<&Path> {
+        self.survey.cgroups.get(&known.handle.cgroup).map(|(directory, _)| directory.as_path())
+    }
+
+    /// Every guarded connection.
+    pub fn scan_all(&mut self) -> Scan {
+        if self.surveyed.is_none_or(|at| at.elapsed() >= SURVEY_EVERY) {
+            (self.survey, self.surveyed) =
+                (Survey::of(&self.root, self.per_pod), Some(Instant::now()));
         }
-        if candidates.is_empty() {
-            return Vec::new();
-        }
+        let (before, mut sockets) = (std::mem::take(&mut self.known), Vec::new());
         // The agent may run inside the guarded cgroup.
-        let own: HashSet<_> = owner::sockets("self").into_iter().map(|(inode, _)| inode).collect();
-        candidates.retain(|(socket, ..)| !own.contains(&socket.inode));
-        let addresses: HashSet<_> = candidates.iter().map(|it| (it.0.peer, it.1)).collect();
-        let watches = events.watches(addresses.into_iter().collect()).await;
-        let watched = candidates.into_iter().filter_map(|(socket, scope, cgroup, diag, at)| {
-            let &(watch, tls) = watches.get(&(socket.peer, scope))?;
-            Some(Found { socket, scope, watch, tls, cgroup: cgroup.clone(), diag, at })
+        let mut own: Option<HashSet<u32>> = None;
+        for namespace in [None].into_iter().chain(self.survey.namespaces().map(Some)) {
+            let Ok(diag) = Diag::open(namespace) else { continue };
+            let unless_pod = match namespace {
+                None => Some(Scope::Shared),
+                Some(_) => diag.namespace_cookie().ok().map(Scope::Namespace),
+            };
+            _ = diag.list(|entry| {
+                let (handle, id) = (entry.handle, entry.handle.cookie());
+                let &(_, pod) = self.survey.cgroups.get(&handle.cgroup)?;
+                let scope = if self.per_pod { pod.map(Scope::Pod) } else { unless_pod }?;
+                let is_agents = Some(handle.cgroup) == self.survey.agents_cgroup
+                    && own.get_or_insert_with(owner::own_sockets).contains(&handle.inode);
+                let is_guarded = (entry.is_client || before.contains_key(&id))
+                    && (namespace.is_none() || !entry.peer.ip().is_loopback());
+                let connection = Connection { id, address: entry.peer, scope };
+                (is_guarded && !is_agents).then(|| {
+                    sockets.push(entry.state(connection));
+                    self.known.insert(id, Known { connection, handle, namespace });
+                })
+            });
+        }
+        Scan { sockets, is_complete: true, at: clock::now() }
+    }
+
+    /// Only these connections, as far as they are still open.
+    pub fn scan_some(&self, ids: impl Iterator<Item = u64>) -> Scan {
+        let mut diags = HashMap::new();
+        let sockets = ids.filter_map(|id| {
+            let Known { connection, handle, namespace } = self.known(id)?;
+            let diag = diags.entry(namespace).or_insert_with(|| Diag::open(*namespace).ok());
+            diag.as_ref()?.look_up(handle, *connection)
         });
-        watched.collect()
+        Scan { sockets: sockets.collect(), is_complete: false, at: clock::now() }
     }
 }
