@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use breaker_tests::*;
 use nix::libc::ETIMEDOUT;
 
-use crate::{A, B, discovering};
+use crate::{A, B, alone_and_guarded, discovering};
 
 #[test]
 fn an_unlisted_address_gets_a_circuit_once_its_handshakes_time_out() {
@@ -137,9 +137,72 @@ fn with_no_config_a_lone_curl_at_a_black_hole_fails_long_before_the_kernel_gives
     assert_contains!(errors, "5 failures in a row, last: connect timeout");
 }
 
+#[test]
+fn a_test_that_times_out_on_its_own_loopback_listener_is_never_refused() {
+    let targets = ["127.0.0.1:8080", "127.9.9.9:8080", "[::1]:8080", "[::ffff:127.0.0.1]:8081"];
+    let dials = alone_and_guarded(&discovering("reset_timeout = 3600", ""), |lab| {
+        Firewall::with("tcp dport 8080-8081 drop");
+        together(targets.len(), |index| [(); 8].map(|()| lab.dial(targets[index])))
+    });
+    assert_eq!(dials, [[[Dial::Hung; 8]; 4]; 2]);
+}
+
+#[test]
+fn a_listed_loopback_endpoint_is_guarded_beside_discovery() {
+    let (lab, listed) = (Lab::new(), "127.0.0.1:8080");
+    let upstream = format!("[upstreams.web]\nendpoints = ['{listed}']");
+    let agent = lab.agent(&discovering("reset_timeout = 3600", &upstream));
+    lab.fail(listed, 3);
+    agent.await_address(listed, "open");
+    assert_eq!(lab.dial(listed), Dial::Refused);
+}
+
+#[test]
+fn a_local_listener_lets_nobody_by_to_a_dead_remote_address_with_its_port() {
+    let (lab, remote) = (Lab::new(), "10.9.1.2:8080");
+    let host = Host::behind_gateway("veth", 1);
+    host.run(|| lab.black_hole(remote));
+    let agent = lab.agent(&discovering("reset_timeout = 3600", ""));
+    assert_eq!(together(3, |_| lab.dial(remote)), [Dial::Hung; 3]);
+    agent.await_address(remote, "open");
+    let _local = Server::start("0.0.0.0:8080");
+    assert_eq!([(); 5].map(|()| lab.dial(remote)), [Dial::Refused; 5]);
+}
+
 /// Not run under emulation, where it would take minutes.
 mod scan {
     use super::*;
+
+    #[test]
+    fn waiting_clients_are_released_in_time_beside_4_000_dead_addresses() {
+        let lab = Lab::new();
+        let policy = "failure_threshold = 1\nconnect_timeout = 0.1\nreset_timeout = 3600";
+        let agent = lab.agent_with(&discovering(policy, ""), Launch::Root, |_| {});
+        Firewall::with("ip daddr 192.0.2.0/24 drop");
+        for first in (1_000..5_000).step_by(200) {
+            let dial = |port: u16| {
+                let socket = lab.socket(false, false);
+                socket.set_nonblocking(true).unwrap();
+                _ = socket.connect(&SocketAddr::from(([192, 0, 2, 9], port)).into());
+                socket
+            };
+            let _pending: Vec<_> = (first..first + 200).map(dial).collect();
+            std::thread::sleep(ms(120));
+        }
+        until("they are known", || agent.metric("breaker_discovered_addresses", &[]) >= 3_900.0);
+
+        // Each client is due after 6 s, and a round of dials to all the addresses takes 40 s.
+        agent.reload(&discovering("reset_timeout = 3600\nstall_timeout = 6", ""));
+        let (vanished, frozen) = ("203.0.113.2:80", "203.0.113.3:443");
+        let (server, _frozen) =
+            (Echo::start(vanished), std::net::TcpListener::bind(frozen).unwrap());
+        Firewall::with("ip daddr 203.0.113.2 tcp flags & psh == psh drop");
+        let curl = |url: &str| Process::quiet(lab.guarded("curl").arg(url));
+        let mut clients = [A, vanished, &format!("https://{frozen}")].map(curl);
+        until("one has connected", || server.connections() == 1);
+        lab.black_hole(vanished);
+        until_within(ms(15_000), "all three end", || clients.iter_mut().all(Process::has_ended));
+    }
 
     #[test]
     fn a_scan_of_100_000_dead_addresses_evicts_no_upstream_and_adds_no_label() {
@@ -151,7 +214,8 @@ mod scan {
             &listed,
         ));
         sh(
-            "nft 'table inet scan { chain c { type filter hook input priority 0; ip daddr 127.64.0.0/10 drop; }; }'",
+            "ip route add local 198.18.0.0/15 dev lo
+             nft 'table inet scan { chain c { type filter hook input priority 0; ip daddr 198.18.0.0/15 drop; }; }'",
         );
         lab.fail(A, 1);
         lab.heal(A);
@@ -164,7 +228,7 @@ mod scan {
                 let socket = lab.socket(false, false);
                 socket.set_nonblocking(true).unwrap();
                 _ = socket.connect(
-                    &SocketAddr::from((Ipv4Addr::from(0x7f40_0001 + batch * 200 + index), 80))
+                    &SocketAddr::from((Ipv4Addr::from(0xc612_0001 + batch * 200 + index), 80))
                         .into(),
                 );
                 socket

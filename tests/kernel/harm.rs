@@ -208,7 +208,7 @@ fn a_socket_that_is_bound_to_a_dead_end_teaches_nothing() {
 
 #[test]
 fn a_server_that_starts_on_a_local_port_that_timed_out_is_reachable_at_once() {
-    for port in ["127.0.0.1:8080", "[::1]:8080"] {
+    for port in ["192.0.2.1:8080", "[2001:db8::1]:8080"] {
         let lab = Lab::new();
         let agent = lab.agent(&discovering(NO_RECOVERY, ""));
         let stuck = TcpListener::bind(port).unwrap();

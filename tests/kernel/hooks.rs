@@ -14,7 +14,8 @@ use nix::{
 
 use crate::{A, B};
 
-const LONG_WAIT: &str = "reset_timeout = 3600";
+/// With neither a trial nor a recheck, an open circuit stays open.
+const LONG_WAIT: &str = "reset_timeout = 3600\nrecheck = false";
 
 /// A server that is up again, behind a circuit that stays open. Only the hook can refuse it.
 fn open_circuit(lab: &Lab, target: &str, how: Launch) -> (Agent, Server) {
@@ -29,7 +30,11 @@ fn open_circuit(lab: &Lab, target: &str, how: Launch) -> (Agent, Server) {
 fn trips_refuses_and_recovers(how: Launch) {
     let lab = Lab::new();
     let server = Server::start(A);
-    let agent = lab.agent_with(&Lab::proxied(&[&server.url], "reset_timeout = 4", ""), how, |_| {});
+    let agent = lab.agent_with(
+        &Lab::proxied(&[&server.url], "reset_timeout = 4\nrecheck = false", ""),
+        how,
+        |_| {},
+    );
     assert_eq!(lab.dial(A), Dial::Connected);
 
     lab.fail(A, 3);

@@ -100,3 +100,26 @@ fn execs_summary_names_what_was_down() {
     );
     assert_contains!(run(lab.exec(None).args(["sh", "-c", &script])).2, NAMED);
 }
+
+#[test]
+fn an_exemption_by_name_outlasts_many_other_look_ups() {
+    let config = discovering("", "names = true\nnever_refuse = ['*.corp.example.com']");
+    // First come many other addresses, and then many other names for the same address.
+    let dials = together(2, |case| {
+        let (lab, dns) = (Lab::new(), Dns::start());
+        let agent = lab.agent(&config);
+        dns.set("db.corp.example.com", &["192.0.2.10"]);
+        look_up(&lab, "db.corp.example.com");
+        let names: Vec<_> = (0..[1_500, 20][case]).map(|n| format!("{n}.example.com")).collect();
+        for (n, name) in names.iter().enumerate() {
+            let others = [1, 2, 3, 4].map(|last| format!("10.{}.{}.{last}", n / 256, n % 256));
+            let others = others.each_ref().map(String::as_str);
+            dns.set(name, if case == 0 { &others } else { &["192.0.2.10"] });
+        }
+        succeed(lab.guarded("getent").arg("hosts").args(&names));
+        lab.fail(A, 3);
+        agent.status();
+        lab.dial(A)
+    });
+    assert_eq!(dials, [Dial::Hung; 2]);
+}

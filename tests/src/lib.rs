@@ -7,6 +7,8 @@ mod agent;
 mod client;
 mod dns;
 mod echo;
+mod faulty;
+mod firewall;
 mod host;
 mod lab;
 mod link;
@@ -29,6 +31,8 @@ pub use agent::{Agent, Launch};
 pub use client::{Http, Raw, Reply, get, pattern, proxy_get};
 pub use dns::Dns;
 pub use echo::Echo;
+pub use faulty::{Answering, answer_hellos_after};
+pub use firewall::Firewall;
 pub use host::Host;
 pub use lab::{Dial, Lab};
 pub use link::Link;
@@ -37,7 +41,7 @@ pub use packages::{FETCHERS, ORIGIN};
 pub use process::{Process, run, sh, succeed};
 pub use server::{Seen, Server, Tuning, digest};
 pub use sockets::Sockets;
-pub use tls::{Authority, server_config};
+pub use tls::{Authority, client_hello, server_config};
 
 /// The proxy port of [`Lab::proxied`] configs.
 pub const PROXY: &str = "127.0.0.1:4000";

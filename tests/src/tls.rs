@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::{
-    RootCertStore, ServerConfig,
+    ClientConfig, ClientConnection, RootCertStore, ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::WebPkiClientVerifier,
 };
@@ -59,4 +59,18 @@ pub fn server_config(certificate: &str, key: &str, clients: Option<&Authority>) 
         .with_client_cert_verifier(verifier)
         .with_single_cert(chain, PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap())
         .unwrap()
+}
+
+/// The first bytes that a TLS client sends to the host `name`.
+pub fn client_hello(name: &str) -> Vec<u8> {
+    #[allow(deprecated)] // As in the agent.
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let config = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(RootCertStore::empty())
+        .with_no_client_auth();
+    let (name, mut hello) = (name.to_owned().try_into().unwrap(), Vec::new());
+    ClientConnection::new(config.into(), name).unwrap().write_tls(&mut hello).unwrap();
+    hello
 }

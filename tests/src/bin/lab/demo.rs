@@ -1,20 +1,22 @@
-//! An upstream dies, the circuit trips, and it recovers. Every time that is printed is measured.
+//! An upstream dies, the circuit trips, and it recovers. Then one connection dies alone, and a server
+//! hangs. Every time that is printed is measured.
 
-use std::time::Instant;
+use std::{thread::sleep, time::Instant};
 
-use breaker_tests::{Agent, Lab, PROXY, Server};
+use breaker_tests::{Agent, Firewall, Lab, PROXY, Process, Server, ms, together, until};
 
 const SERVER: &str = "192.0.2.10:80";
 const DIRECT: &str = "http://registry.example.com/";
 const CURL_REFUSED: i32 = 7;
 const CURL_TIMED_OUT: i32 = 28;
+const CURL_RECEIVE_ERROR: i32 = 56;
 
 pub fn run() {
     let lab = Lab::new();
     lab.write("hosts", "192.0.2.10 registry.example.com\n");
-    let _server = Server::start(SERVER);
+    let server = Server::start(SERVER);
     let config = format!(
-        "[circuit_breaker]\nenabled = true\nfailure_threshold = 3\nreset_timeout = 8\n\n\
+        "[circuit_breaker]\nenabled = true\nfailure_threshold = 3\nreset_timeout = 8\nstall_timeout = 5\n\n\
          [upstreams.registry]\nlisten = \"{PROXY}\"\nendpoints = [\"http://registry.example.com\"]\n"
     );
     say("The agent guards one cgroup, in a network namespace with no way out. Its config:");
@@ -41,15 +43,35 @@ pub fn run() {
     ask(&agent, &["status"]);
     ask(&agent, &["status", SERVER]);
 
-    say(
-        "6. The server returns. When the wait is over, one trial is let by. It passes, and traffic flows.",
-    );
+    say("6. The server returns, and a client that keeps trying gets through.");
     lab.heal(SERVER);
-    show(&format!("(the circuit was half-open after {:.1?})", agent.await_state(0, "half_open")));
+    let gets_through = || breaker_tests::run(lab.guarded("curl").arg(DIRECT)).0 == 0;
+    show(&format!("(it took {:.1?})", until("a client gets through", gets_through)));
     assert_eq!(curl(&lab, &[DIRECT]).0, 0);
     agent.await_state(0, "closed");
     assert_eq!(curl(&lab, &[&format!("http://{PROXY}/")]).0, 0);
     ask(&agent, &["events"]);
+
+    say("7. A firewall drops one connection. The agent ends it, long before curl would give up.");
+    server.hang();
+    together(2, |index| {
+        if index == 0 {
+            assert_eq!(curl(&lab, &["--max-time", "60", DIRECT]).0, CURL_RECEIVE_ERROR);
+        } else {
+            until("the request has arrived", || server.running() == 1);
+            sleep(ms(500));
+            Firewall::dropping_flows_to(SERVER);
+        }
+    });
+    assert_eq!(agent.state(0), "closed");
+
+    say(
+        "8. The server takes a request and hangs. That could be a long poll, so the agent only tells.",
+    );
+    show(&format!("$ curl {DIRECT} &"));
+    let _waiting = Process::quiet(lab.guarded("curl").arg(DIRECT));
+    until("the wait is listed", || agent.cli(&["waits"]).contains(SERVER));
+    ask(&agent, &["waits"]);
 }
 
 fn say(text: &str) {

@@ -22,6 +22,12 @@ enum Program {
         target: SocketAddr,
         size: usize,
     },
+    /// Opens this many connections, prints a line, and then watches them as an event loop does
+    #[command(hide = true)]
+    Hold {
+        target: SocketAddr,
+        count: usize,
+    },
 }
 
 fn main() {
@@ -30,6 +36,7 @@ fn main() {
         Program::Bench(options) => bench::run(&options),
         Program::Soak(options) => soak::run(&options),
         Program::Sockets => Sockets::serve(),
+        Program::Hold { target, count } => bench::hold(target, count),
         Program::Crowd { target, size } => {
             let errors = together(size, |_| TcpStream::connect(target).err());
             let errors: Vec<_> = errors.into_iter().flatten().collect();

@@ -20,7 +20,7 @@ use socket2::{SockRef, Socket};
 
 use super::report::{Report, Rounds, Target, median, quantile};
 
-const SERVER: &str = "127.0.0.1:8080";
+const SERVER: &str = "192.0.2.1:8080";
 const CALLS: usize = 3_000;
 /// Sockets are made ahead, so that the helpers do not run between the timed calls. They are few, and
 /// made on the same CPU, since a real client's socket is still in the cache when it connects.

@@ -43,28 +43,41 @@ const TROUBLES: [(&str, Trouble); 8] = [
     ("a 1 s outage", Trouble::Outage(1)),
 ];
 
-/// Says whether no job was harmed.
-pub fn measure(report: &mut Report) -> bool {
-    let clients: Vec<_> = FETCHERS.iter().map(|(client, _)| *client).chain([CROWD]).collect();
-    let cells: Vec<_> =
-        TROUBLES.iter().flat_map(|it| clients.iter().map(move |&client| (it, client))).collect();
-    let mut results = together(cells.len() * 2 + 1, |index| {
-        let Some(&(&(_, trouble), client)) = cells.get(index / 2) else {
+/// Runs the cells whose name contains `only`, and says whether no job was harmed.
+pub fn measure(report: &mut Report, only: &str) -> bool {
+    const RECOVERY: &str = "Traffic is back after a 60 s outage";
+    let clients = || FETCHERS.iter().map(|(client, _)| *client).chain([CROWD]);
+    let cells: Vec<_> = TROUBLES
+        .iter()
+        .flat_map(|&(name, trouble)| clients().map(move |client| (name, trouble, client)))
+        .filter(|(name, _, client)| format!("Through {name}, {client}").contains(only))
+        .collect();
+    let mut results = together(cells.len() * 2 + usize::from(RECOVERY.contains(only)), |index| {
+        let Some(&(_, trouble, client)) = cells.get(index / 2) else {
             return (true, recovery());
         };
         sleep(STAGGER * index as u32);
         run(client, trouble, index % 2 == 0)
     });
-    let (_, back) = results.pop().unwrap();
-    report.alone("Traffic is back after a 60 s outage", "s", vec![back], Target::AtMost(MARGIN));
-    let mut harmless = back <= MARGIN;
-    for ((name, _), results) in TROUBLES.iter().zip(results.chunks(clients.len() * 2)) {
-        let pairs = results.chunks(2).map(|pair| [pair[0], pair[1]]);
-        harmless &= judge(report, &format!("Through {name}"), clients.iter().copied().zip(pairs));
+    let lookalikes = lookalikes::measure(only);
+    assert!(results.len() + lookalikes.len() > 0, "no cell of `harm` has {only:?} in its name");
+    let mut harmless = true;
+    for (_, back) in results.split_off(cells.len() * 2) {
+        report.alone(RECOVERY, "s", vec![back], Target::AtMost(MARGIN));
+        harmless &= back <= MARGIN;
     }
-    let lookalikes = lookalikes::measure();
+    let jobs: Vec<_> = cells.iter().zip(results.chunks(2)).collect();
+    for row in jobs.chunk_by(|(left, _), (right, _)| left.0 == right.0) {
+        let ((name, ..), _) = row[0];
+        let jobs = row.iter().map(|&(&(_, _, client), pair)| (client, [pair[0], pair[1]]));
+        harmless &= judge(report, &format!("Through {name}"), jobs);
+    }
     assert!(lookalikes.iter().all(|(_, [_, alone])| alone.0), "{lookalikes:?}");
-    judge(report, "Connections that look stalled or silent", lookalikes.into_iter()) && harmless
+    if !lookalikes.is_empty() {
+        harmless &=
+            judge(report, "Healthy traffic that looks like an outage", lookalikes.into_iter());
+    }
+    harmless
 }
 
 /// Each job is given with whether it passed and its wall time, with the agent and without.

@@ -2,6 +2,7 @@
 
 mod clients;
 mod connects;
+mod established;
 mod harm;
 mod jobs;
 mod load;
@@ -17,6 +18,7 @@ mod xdp;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+pub use established::hold;
 use report::Report;
 
 #[derive(clap::Args)]
@@ -25,6 +27,10 @@ pub struct Options {
     groups: Vec<Group>,
     #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
+    /// In `harm` and `outages`, run only the cells whose name contains this, such as "a ban" or
+    /// "Black hole, curl"
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    only: String,
     /// An Envoy binary, to measure beside the other proxies
     #[arg(long, value_name = "FILE")]
     envoy: Option<PathBuf>,
@@ -40,12 +46,14 @@ enum Group {
     Proxies,
     Workers,
     Scale,
+    /// It takes 3 minutes, with 20,000 connections open
+    Established,
     Exec,
     /// It takes 8 minutes, since npm needs that long to give up
     Jobs,
-    /// It takes 4 minutes, and fails if the agent harms a job
+    /// It takes 5 minutes, and fails if the agent harms a job
     Harm,
-    /// It takes 5 minutes, and fails if a client is told of an outage late
+    /// It takes 6 minutes, and fails if a client is told of an outage late
     Outages,
 }
 
@@ -64,9 +72,10 @@ pub fn run(options: &Options) {
             Group::Workers => proxies::measure_workers(&mut report, rounds),
             Group::Exec => jobs::measure_overhead(&mut report, rounds),
             Group::Scale => scale::measure(&mut report, rounds),
+            Group::Established => established::measure(&mut report),
             Group::Jobs => jobs::measure(&mut report),
-            Group::Harm => harmless = harm::measure(&mut report),
-            Group::Outages => prompt = outages::measure(&mut report),
+            Group::Harm => harmless = harm::measure(&mut report, &options.only),
+            Group::Outages => prompt = outages::measure(&mut report, &options.only),
         }
     }
     println!("{}", report.table());

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use breaker_tests::{Dns, Lab, ORIGIN, Process, ms, sh, together};
+use breaker_tests::{Dns, Firewall, Lab, ORIGIN, Process, ms, together};
 
 use super::{
     clients::{self, CLIENTS, PSQL},
@@ -33,41 +33,58 @@ const PROMISE: (f64, f64) = (120.0, 25.0);
 enum Outage {
     BlackHole,
     OneOfTwo,
-    MidDownload,
-    Pooled,
+    MidDownload(Victim),
+    Pooled(Victim),
     FrozenTls,
     /// Nothing listens. The time that a client takes then is its own backoff.
     Refused,
 }
 
-const OUTAGES: [(&str, Outage); 5] = [
+/// Whose packets are dropped.
+#[derive(Clone, Copy, PartialEq)]
+enum Victim {
+    Server,
+    /// Only the first connection that gets an answer, as when a NAT forgets it.
+    Flow,
+}
+
+const OUTAGES: [(&str, Outage); 7] = [
     ("Black hole", Outage::BlackHole),
     ("One of two addresses dead", Outage::OneOfTwo),
-    ("Vanished in mid-download", Outage::MidDownload),
-    ("Vanished under a pooled connection", Outage::Pooled),
+    ("Vanished in mid-download", Outage::MidDownload(Victim::Server)),
+    ("Vanished under a pooled connection", Outage::Pooled(Victim::Server)),
+    ("One flow dropped in mid-download", Outage::MidDownload(Victim::Flow)),
+    ("One pooled flow dropped", Outage::Pooled(Victim::Flow)),
     ("Frozen TLS server", Outage::FrozenTls),
 ];
 
 /// The seconds from the outage's start to the client's end, and whether it passed.
 type Ending = (f64, bool);
 
-/// Prints a table of its own, and says whether the promises were kept.
-pub fn measure(report: &mut Report) -> bool {
+/// Runs the cells whose "outage, client" contains `only`, prints a table of its own, and says whether
+/// the promises were kept.
+pub fn measure(report: &mut Report, only: &str) -> bool {
+    let is_chosen = |outage: &str, client: &str| format!("{outage}, {client}").contains(only);
+    let (mut outages, mut clients) = (OUTAGES.to_vec(), CLIENTS.to_vec());
+    outages.retain(|(outage, _)| CLIENTS.iter().any(|client| is_chosen(outage, client)));
+    clients.retain(|client| OUTAGES.iter().any(|(outage, _)| is_chosen(outage, client)));
+    assert!(!clients.is_empty(), "no cell of `outages` has {only:?} in its name");
     let programs = clients::build();
-    let pairs = OUTAGES.iter().flat_map(|&(_, it)| CLIENTS.map(|client| (it, client)));
-    let mut runs: Vec<_> = pairs.flat_map(|it| [(it, true), (it, false)]).collect();
-    runs.extend(CLIENTS.map(|client| ((Outage::Refused, client), false)));
+    let pairs =
+        outages.iter().flat_map(|&(_, outage)| clients.iter().map(move |&client| (outage, client)));
+    let mut runs: Vec<_> = pairs.flat_map(|pair| [(pair, true), (pair, false)]).collect();
+    runs.extend(clients.iter().map(|&client| ((Outage::Refused, client), false)));
     let endings = together(runs.len(), |index| {
         sleep(STAGGER * index as u32);
         let ((outage, client), guarded) = runs[index];
         run(outage, client, guarded, programs.path())
     });
-    let (cells, backoffs) = endings.split_at(OUTAGES.len() * CLIENTS.len() * 2);
+    let (cells, backoffs) = endings.split_at(outages.len() * clients.len() * 2);
 
-    let mut table = format!("| Seconds, alone → with us | {} |\n", CLIENTS.join(" | "));
-    table += &format!("|---{}|\n", "|---".repeat(CLIENTS.len()));
+    let mut table = format!("| Seconds, alone → with us | {} |\n", clients.join(" | "));
+    table += &format!("|---{}|\n", "|---".repeat(clients.len()));
     let (mut late, mut harmed) = (0, 0);
-    for ((name, _), row) in OUTAGES.iter().zip(cells.chunks(CLIENTS.len() * 2)) {
+    for ((name, _), row) in outages.iter().zip(cells.chunks(clients.len() * 2)) {
         table += &format!("| {name} |");
         for (pair, (backoff, _)) in row.chunks(2).zip(backoffs) {
             let [ours, alone] = [pair[0], pair[1]];
@@ -92,6 +109,9 @@ pub fn measure(report: &mut Report) -> bool {
     );
     report.alone("Outages: jobs that fail only with us", "jobs", vec![harmed.into()], Target::None);
 
+    if !only.is_empty() {
+        return late == 0;
+    }
     let lost = ["curl", PSQL].map(|client| {
         let lost = lost_while_steering(client, programs.path());
         let what = format!("With `steer`, of 30 runs of {client} with a dead primary: lost");
@@ -115,7 +135,7 @@ fn run(outage: Outage, client: &str, guarded: bool, programs: &Path) -> Ending {
     let (scheme, port) = if outage == Outage::FrozenTls { ("https", 443) } else { ("http", 80) };
     let port = if client == PSQL { 5432 } else { port };
     let (first, began) = (format!("{FIRST}:{port}"), Arc::new(OnceLock::new()));
-    let is_served = matches!(outage, Outage::OneOfTwo | Outage::MidDownload | Outage::Pooled);
+    let is_served = matches!(outage, Outage::OneOfTwo | Outage::MidDownload(_) | Outage::Pooled(_));
     let _server = is_served.then(|| clients::serve(&lab, client, BEHIND, programs));
     let _frozen = (outage == Outage::FrozenTls).then(|| TcpListener::bind(&first).unwrap());
     match outage {
@@ -124,7 +144,7 @@ fn run(outage: Outage, client: &str, guarded: bool, programs: &Path) -> Ending {
             lab.black_hole(&first);
             relay(&format!("{SECOND}:{port}"), outage, began.clone());
         }
-        Outage::MidDownload | Outage::Pooled => relay(&first, outage, began.clone()),
+        Outage::MidDownload(_) | Outage::Pooled(_) => relay(&first, outage, began.clone()),
         Outage::FrozenTls | Outage::Refused => {}
     }
     let mut env: Command = if guarded { lab.exec(None) } else { lab.guarded("env") };
@@ -135,7 +155,7 @@ fn run(outage: Outage, client: &str, guarded: bool, programs: &Path) -> Ending {
     while !job.has_ended() && elapsed() < LONGEST {
         sleep(ms(50));
     }
-    let strikes_later = matches!(outage, Outage::MidDownload | Outage::Pooled);
+    let strikes_later = matches!(outage, Outage::MidDownload(_) | Outage::Pooled(_));
     assert_eq!(began.get().is_some(), strikes_later, "{client} never met its outage");
     (elapsed().as_secs_f64(), job.has_ended() && job.wait().success())
 }
@@ -143,11 +163,11 @@ fn run(outage: Outage, client: &str, guarded: bool, programs: &Path) -> Ending {
 /// Passes connections on to the server, until it is time for `outage` to strike.
 fn relay(at: &str, outage: Outage, began: Arc<OnceLock<Instant>>) {
     let listener = TcpListener::bind(at).unwrap();
-    let drop_packets = |chain: &str, field: &str| {
-        sh(&format!(
-            "nft 'table inet gone {{ chain {chain} {{ type filter hook input priority 0; tcp {field} {{ 80, 5432 }} drop; }}; }}'"
-        ));
+    let drop_packets = |field: &str, ports: &str| {
+        Firewall::with(&format!("tcp {field} {{ {ports} }} drop"));
     };
+    let is_one_flow =
+        matches!(outage, Outage::MidDownload(Victim::Flow) | Outage::Pooled(Victim::Flow));
     let pass_on = move |mut client: TcpStream| {
         let mut server = TcpStream::connect(BEHIND).unwrap();
         let (mut from, mut to) = (client.try_clone().unwrap(), server.try_clone().unwrap());
@@ -157,15 +177,23 @@ fn relay(at: &str, outage: Outage, began: Arc<OnceLock<Instant>>) {
             let chunk = &buffer[..length];
             let is_answer =
                 chunk.starts_with(b"HTTP/1.1 200") || chunk.windows(6).any(|it| it == b"answer");
-            if outage == Outage::OneOfTwo || !is_answer {
+            let is_struck = outage != Outage::OneOfTwo
+                && is_answer
+                && (began.set(Instant::now()).is_ok() || !is_one_flow);
+            if !is_struck {
                 _ = client.write_all(chunk);
                 continue;
             }
             // The client gets all of its first answer, or all but the end, and then nothing.
-            began.get_or_init(Instant::now);
-            drop_packets("up", "dport");
-            _ = client.write_all(&chunk[..length - if outage == Outage::Pooled { 0 } else { 5 }]);
-            drop_packets("down", "sport");
+            let (up, down, ports) = if is_one_flow {
+                ("sport", "dport", client.peer_addr().unwrap().port().to_string())
+            } else {
+                ("dport", "sport", "80, 5432".into())
+            };
+            let withheld = if matches!(outage, Outage::Pooled(_)) { 0 } else { 5 };
+            drop_packets(up, &ports);
+            _ = client.write_all(&chunk[..length - withheld]);
+            drop_packets(down, &ports);
             sleep(LONGEST * 2);
         }
     };
