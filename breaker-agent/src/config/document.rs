@@ -78,6 +78,9 @@ impl<'a> Document<'a> {
         let hint = match stray {
             Some('\0') => "; the file looks like UTF-16, so save it as UTF-8".into(),
             Some(c) => format!("; the line holds {c:?}, so retype it with plain quotes and spaces"),
+            None if line.is_some_and(|line| line.trim_start().starts_with("```")) => {
+                "; the line is a Markdown code fence, so delete it".into()
+            }
             None if self.is_yaml() => {
                 return Problem { span: error.span(), message: YAML.into() };
             }

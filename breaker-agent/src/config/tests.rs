@@ -216,6 +216,7 @@ fn an_error_names_the_file_the_line_the_key_and_the_way_out() {
             "leaky = { capacity = 4, threshold = 5 }",
             "b.toml:2: circuit_breaker.leaky.threshold: a bucket of capacity 4 never reaches",
         ),
+        ("[circuit_breaker]", "```toml\n[circuit_breaker]", "a Markdown code fence"),
         ("enabled = true", "enabled = true\nENABLED = false", "set twice"),
         ("\"leaky\"", "“leaky”", "retype it with plain quotes"),
     ];
