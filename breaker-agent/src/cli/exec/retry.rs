@@ -110,6 +110,6 @@ async fn list_of<'a>(upstream: &FailedUpstream, lists: &'a [MirrorList]) -> Opti
 
 /// The server's program sees nothing of these dials. With no address to dial, nothing says otherwise.
 async fn takes_connections(addresses: &[SocketAddr], limit: Duration) -> bool {
-    let dials = addresses.iter().map(|&address| timeout(limit, Dialer(None).half_connect(address)));
-    addresses.is_empty() || join_all(dials).await.iter().any(|dial| matches!(dial, Ok(Ok(()))))
+    let dials = addresses.iter().map(|&address| Dialer(None).half_connect(address, limit));
+    addresses.is_empty() || join_all(dials).await.iter().any(Result::is_ok)
 }
