@@ -113,8 +113,9 @@ pub struct Kernel {
     pub programs: Vec<(Program, u64)>,
     /// Under `exec`, what was done at the addresses that the kernel has forgotten since.
     pub earlier: HashMap<SocketAddr, Tally>,
-    /// Under `exec`, when the job last completed a handshake with each address.
-    pub reached: HashMap<SocketAddr, Time>,
+    /// Under `exec`, when the job completed a handshake with an address. An address is here twice if
+    /// that happened both before its first failure and after it.
+    pub reached: Vec<(SocketAddr, Time)>,
 }
 
 /// Someone whose connections to an address were refused, steered or freed.

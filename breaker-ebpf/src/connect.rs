@@ -3,8 +3,8 @@
 use core::ptr;
 
 use aya_ebpf::{
-bindings::bpf_sock,
-helpers::generated::{
+    bindings::bpf_sock,
+    helpers::generated::{
         bpf_get_current_ancestor_cgroup_id, bpf_get_netns_cookie, bpf_set_retval,
     },
     macros::cgroup_sock_addr,
@@ -76,8 +76,11 @@ fn decide(ctx: &SockAddrContext, family: Family, form: Form) -> Option<Refuse> {
     let shared = call.steer(asked, &mut attempt).unwrap_or(asked);
     // The listener that fails has to be seen too, or it would pass for a new one later.
     let watches_listeners = !is_real(shared) || shared.new_listeners_after != 0;
-    let listening_since =
-        if watches_listeners { listeners::first_seen(ctx, &attempt.key, attempt.started) } else { 0 };
+    let listening_since = if watches_listeners {
+        listeners::first_seen(ctx, &attempt.key, attempt.started)
+    } else {
+        0
+    };
     if is_real(shared) && !call.admits(shared, listening_since, &mut attempt)? {
         return call.refuse(&mut attempt);
     }
@@ -144,7 +147,7 @@ impl<'a> Call<'a> {
             return None;
         }
         let (key, now) = (&attempt.key, attempt.started);
-let rule = Rules::of(key, shared).steering(key, self.control, now)?;
+        let rule = Rules::of(key, shared).steering(key, self.control, now)?;
         let target =
             if rule.targets == 0 { rule.steer_to } else { maps::next_target(key, rule.targets)? };
         if self.netns != self.control.netns && target.is_loopback() {
@@ -152,12 +155,12 @@ let rule = Rules::of(key, shared).steering(key, self.control, now)?;
         }
         let connection = connections::of(self.socket, true)?;
         count(key, |counters| &mut counters.steered);
-if callers::note(key, &attempt.process, Action::Steered, now) {
+        if callers::note(key, &attempt.process, Action::Steered, now) {
             callers::tell(attempt, Event::STEERED, now);
         }
         connection.asked = key.in_scope(EVERYONE);
-attempt.key = target.in_scope(key.scope);
-connection.key = attempt.key;
+        attempt.key = target.in_scope(key.scope);
+        connection.key = attempt.key;
         self.family.write(self.ctx, &target);
         // A backend has just answered this very pod, which beats any rule about its address.
         Some(if rule.targets == 0 { maps::rule(&target).unwrap_or(&CLOSED) } else { &CLOSED })
@@ -165,7 +168,12 @@ connection.key = attempt.key;
 
     /// Whether the connect may go to an address that has a rule. With `None` it is not even watched.
     #[inline(always)]
-    fn admits(&self, shared: &'static Rule, listening_since: u64, attempt: &mut Attempt) -> Option<bool> {
+    fn admits(
+        &self,
+        shared: &'static Rule,
+        listening_since: u64,
+        attempt: &mut Attempt,
+    ) -> Option<bool> {
         let (key, now) = (&attempt.key, attempt.started);
         let rules = Rules::of(key, shared);
         attempt.generation = rules.generation(key);
@@ -229,7 +237,6 @@ fn count(key: &Key, counter: impl Fn(&mut Counters) -> &mut u64) {
     }
 }
 
-
 /// Every connect to a new listener is a trial, and so is every one once the evidence is stale.
 /// Otherwise this takes the trial slot if it is free, and of the CPUs that race for it the swap picks one.
 #[inline(always)]
@@ -242,7 +249,7 @@ fn admits_trial(
 ) -> Option<bool> {
     let after = decider.rule.new_listeners_after;
     let is_stale = decider.rule.stale_from != 0 && now >= decider.rule.stale_from;
-if (is_stale || (after != 0 && listening_since > after)) && now >= decider.rule.held_until {
+    if (is_stale || (after != 0 && listening_since > after)) && now >= decider.rule.held_until {
         return Some(true);
     }
     if decider.rule.is_open(now) {

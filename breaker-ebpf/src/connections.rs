@@ -25,10 +25,10 @@ pub struct Connection {
     /// The bytes that had been acknowledged then.
     pub acknowledged: u64,
     /// Its segments by then, as in [`breaker_common::Attempt::segments`].
-pub segments: u64,
-/// When its previous stall ended, or 0.
-pub recovered_at: u64,
-/// Until then, the egress hook drops what the socket sends.
+    pub segments: u64,
+    /// When its previous stall ended, or 0.
+    pub recovered_at: u64,
+    /// Until then, the egress hook drops what the socket sends.
     pub held_until: u64,
     pub flags: u64,
 }
@@ -40,8 +40,8 @@ impl Connection {
     pub const OUR_TIMEOUT: u64 = 1 << 1;
     /// No other program had asked for the callback on each acknowledgement.
     pub const OWNS_RTT_FLAG: u64 = 1 << 2;
-/// It has had its last chance.
-pub const LAST_CHANCE: u64 = 1 << 3;
+    /// It has had its last chance.
+    pub const LAST_CHANCE: u64 = 1 << 3;
 }
 
 #[btf_map]

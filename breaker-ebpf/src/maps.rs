@@ -100,8 +100,8 @@ pub fn rule(key: &Key) -> Option<&'static Rule> {
 
 #[inline(always)]
 pub fn write_cut(cookie: u64) -> Option<&'static WriteCut> {
-// SAFETY: as in `rule`.
-unsafe { WRITE_CUTS.get(cookie) }
+    // SAFETY: as in `rule`.
+    unsafe { WRITE_CUTS.get(cookie) }
 }
 
 /// Other CPUs share these, so they change only by [`increment`], [`swap`] or a one-word store.

@@ -21,7 +21,8 @@ use aya_ebpf::{
     bindings::{
         BPF_SOCK_OPS_ACTIVE_ESTABLISHED_CB, BPF_SOCK_OPS_RTO_CB, BPF_SOCK_OPS_RTO_CB_FLAG,
         BPF_SOCK_OPS_RTT_CB, BPF_SOCK_OPS_RTT_CB_FLAG, BPF_SOCK_OPS_STATE_CB,
-        BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB, BPF_TCP_CLOSE, BPF_TCP_CLOSE_WAIT, BPF_TCP_ESTABLISHED, BPF_TCP_SYN_SENT,
+        BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB, BPF_TCP_CLOSE, BPF_TCP_CLOSE_WAIT,
+        BPF_TCP_ESTABLISHED, BPF_TCP_SYN_SENT,
     },
     helpers::{bpf_probe_read_kernel, generated::bpf_skc_to_tcp_sock},
     macros::{cgroup_sock, sock_ops},
@@ -212,8 +213,8 @@ fn succeed(attempt: &Attempt, form: Form) -> Option<()> {
     let everyone = attempt.key.in_scope(EVERYONE);
     if attempt.has(Attempt::OBSERVE_ONLY) {
         maps::increment(&mut maps::counters(&everyone)?.would_refuse_wrongly);
-maps::report(attempt, Event::UNREFUSED, maps::now());
-return None;
+        maps::report(attempt, Event::UNREFUSED, maps::now());
+        return None;
     }
     let (key, now) = (&attempt.key, maps::now());
     let counted =
@@ -264,8 +265,9 @@ fn fail(attempt: &Attempt, kind: u64, form: Form) {
     }
     let wanted = attempt.has(Attempt::KNOWN | Attempt::REPORT)
         || maps::control().is_some_and(|control| {
-now - attempt.started >= control.slow || (control.notes_programs != 0 && !attempt.key.is_loopback())
-});
+            now - attempt.started >= control.slow
+                || (control.notes_programs != 0 && !attempt.key.is_loopback())
+        });
     if wanted && !attempt.has(Attempt::OBSERVE_ONLY) {
         maps::report(attempt, if attempt.has(Attempt::CUT) { Event::VOID } else { kind }, now);
     }
@@ -282,8 +284,8 @@ fn cut_short(ctx: &SockOpsContext, attempt: &mut Attempt) -> Option<()> {
     let rules = Rules::of(&attempt.key, maps::rule(&attempt.key.in_scope(EVERYONE))?);
     let decider = rules.decider(&attempt.key, false, control, now)?;
     let is_the_trial =
-attempt.has(Attempt::TRIAL) && attempt.generation == decider.rule.generation.into();
-let too_early = now - attempt.started < decider.rule.cut_after;
+        attempt.has(Attempt::TRIAL) && attempt.generation == decider.rule.generation.into();
+    let too_early = now - attempt.started < decider.rule.cut_after;
     if is_the_trial
         || too_early
         || now >= control.lease_until

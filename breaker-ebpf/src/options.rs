@@ -7,10 +7,8 @@ use aya_ebpf::{
     programs::SockOpsContext,
 };
 
-
 const SOL_TCP: i32 = 6;
 const TCP_USER_TIMEOUT: i32 = 18;
-
 
 /// `None` if this kernel does not let a hook read the option.
 #[inline(always)]
@@ -22,7 +20,6 @@ pub fn user_timeout(ctx: &SockOpsContext) -> Option<u64> {
     let result = unsafe { bpf_getsockopt(ctx.ops.cast(), SOL_TCP, TCP_USER_TIMEOUT, value, 4) };
     (result == 0).then_some(millis)
 }
-
 
 #[inline(always)]
 pub fn set_user_timeout(ctx: &SockOpsContext, mut millis: u64) {

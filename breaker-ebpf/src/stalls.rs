@@ -80,7 +80,10 @@ pub fn on_retransmission<T>(
     let cut = maps::write_cut(unsafe { bpf_get_socket_cookie(ctx.ops.cast()) })?;
     let has_owner = state == BPF_TCP_ESTABLISHED || state == BPF_TCP_CLOSE_WAIT;
     // A plan that was made for an earlier stall may not have been taken back yet.
-    if has_owner && control.paused == 0 && cut.deadline > connection.stalled_since + WORTH_A_REPORT / 2 {
+    if has_owner
+        && control.paused == 0
+        && cut.deadline > connection.stalled_since + WORTH_A_REPORT / 2
+    {
         approach(ctx, connection, cut, now);
     }
     None
@@ -88,7 +91,12 @@ pub fn on_retransmission<T>(
 
 /// Takes the next step towards the cut, just before a retransmission goes out.
 #[inline(always)]
-fn approach(ctx: &SockOpsContext, connection: &mut Connection, cut: &WriteCut, now: u64) -> Option<()> {
+fn approach(
+    ctx: &SockOpsContext,
+    connection: &mut Connection,
+    cut: &WriteCut,
+    now: u64,
+) -> Option<()> {
     let since = connection.stalled_since;
     // SAFETY: the kernel's context is valid for this run.
     let round_trip = u64::from(unsafe { (*ctx.ops).srtt_us } >> 3) * 1_000;
@@ -128,7 +136,7 @@ pub fn on_end<T>(ctx: &SockOpsContext, socket: *mut T) -> Option<()> {
         _ = ctx.set_cb_flags((ctx.cb_flags() & !BPF_SOCK_OPS_RTT_CB_FLAG) as i32);
     }
     (connection.stalled_since, connection.held_until, connection.flags) = (0, 0, 0);
-connection.recovered_at = maps::now();
+    connection.recovered_at = maps::now();
     None
 }
 
@@ -167,7 +175,11 @@ fn report(ctx: &SockOpsContext, connection: &Connection, kind: u64, now: u64) {
     let (key, started, segments) = (connection.key, connection.stalled_since, connection.segments);
     // Before Linux 6.1 a hook cannot read it, and so has to suppose that the owner has set one.
     let user_timeout = options::user_timeout(ctx).unwrap_or(u64::MAX);
-    maps::report(&Attempt { key, started, id, segments, user_timeout, ..Attempt::default() }, kind, now);
+    maps::report(
+        &Attempt { key, started, id, segments, user_timeout, ..Attempt::default() },
+        kind,
+        now,
+    );
 }
 
 /// The peer of a socket with no storage, if the connect hook has watched it being dialled. Another
@@ -179,5 +191,5 @@ fn dialled(ctx: &SockOpsContext, control: &Control) -> Option<Key> {
         return None;
     }
     let key = connections::peer(ctx);
-(maps::rule(&key).is_some() || maps::last_reached(&key).is_some()).then_some(key)
+    (maps::rule(&key).is_some() || maps::last_reached(&key).is_some()).then_some(key)
 }

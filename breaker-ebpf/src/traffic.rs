@@ -43,7 +43,7 @@ pub fn ingress(ctx: SkBuffContext) -> i32 {
 #[cgroup_skb(egress)]
 pub fn egress(ctx: SkBuffContext) -> i32 {
     copy_dns_message(&ctx, DESTINATION_PORT);
-if is_held(&ctx) == Some(true) { DROP_AS_CONGESTED } else { PASS }
+    if is_held(&ctx) == Some(true) { DROP_AS_CONGESTED } else { PASS }
 }
 
 /// Eight bytes of the packet, of which the first is the most significant.

@@ -54,7 +54,9 @@ impl Rules {
     pub fn generation(&self, key: &Key) -> u64 {
         // Plain reads become one through a chosen pointer, which Linux 6.1 rejects without CAP_PERFMON.
         // SAFETY: a reference is valid and aligned.
-        let read = |rule: &Rule| u64::from(unsafe { core::ptr::read_volatile(&raw const rule.generation) });
+        let read = |rule: &Rule| {
+            u64::from(unsafe { core::ptr::read_volatile(&raw const rule.generation) })
+        };
         let (shared, own) = (read(self.shared), read(self.own));
         if key.scope == EVERYONE { shared } else { own }
     }
@@ -82,7 +84,7 @@ impl Rules {
     }
 
     /// The rule that sends this caller to another address, if one does. A pod or namespace is not
-/// steered while its own circuit wants a trial, since the agent may not be able to dial from there.
+    /// steered while its own circuit wants a trial, since the agent may not be able to dial from there.
     #[inline(always)]
     pub fn steering(&self, key: &Key, control: &Control, now: u64) -> Option<&'static Rule> {
         let steers = |rule: &Rule| {

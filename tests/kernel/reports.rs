@@ -31,7 +31,10 @@ fn a_broken_build_is_no_outage() {
     assert_eq!((code, errors.as_str()), (3, ""));
     let told = ["version", "exit_code", "guarded", "outage", "upstreams"].map(|key| &report[key]);
     assert_eq!(json!(told), json!([1, 3, true, false, []]));
-    assert_contains!(markdown(&lab), "No upstream failed.");
+    assert_eq!(report["reached"], json!([A]));
+    for part in ["No failure was seen.", &format!("The job reached {A}."), "inside TLS"] {
+        assert_contains!(markdown(&lab), part);
+    }
 }
 
 #[test]

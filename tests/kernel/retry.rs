@@ -54,7 +54,7 @@ fn a_job_runs_again_once_its_upstream_is_back_and_the_report_tells_of_both_runs(
             .map(|run| json!([run["exit_code"], run["outage"], run["guarded"]]));
         assert_eq!(json!(told), json!([[9, true, true], [0, false, true], [0, false, true]]));
         assert_contains!(read(&lab, "out.md"), "#### Run 1, which exited with 9\n\n**1 upstream");
-        assert_contains!(read(&lab, "out.md"), "#### Run 2\n\nNo upstream failed.");
+        assert_contains!(read(&lab, "out.md"), "#### Run 2\n\nNo failure was seen.");
     }
 }
 

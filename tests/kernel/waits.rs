@@ -32,7 +32,7 @@ fn a_wait_is_listed_with_its_program_and_host_from_5_s_until_it_ends() {
     assert!((ms(5_000)..start.elapsed() + ms(100)).contains(&waited), "{waited:?}");
     let expected = json!({
         "program": "curl", "pid": client.id(), "pod": null, "names": ["a.example.com"], "address": A,
-        "waited_ms": null, "state": "unanswered", "bytes_per_second": null,
+        "waited_ms": null, "state": "unanswered", "bytes_per_second": null, "may_be_idle": false,
     });
     assert_eq!(listed, [expected]);
     let text = agent.cli(&["waits"]);

@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::Wait;
+
 /// What `exec --report` writes.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct JobReport {
@@ -34,12 +36,36 @@ pub struct Findings {
     /// Whether the hooks were on the job.
     pub guarded: bool,
     pub saw_connection: bool,
-    /// Whether any upstream's circuit opened, or its callers were refused, freed or sent elsewhere.
+    /// Whether any upstream [had one](FailedUpstream::is_outage).
     pub outage: bool,
     /// Those that failed, the earliest first.
     pub upstreams: Vec<FailedUpstream>,
-    /// More addresses failed than are kept.
+    /// One of the lists here has left something out.
     pub truncated: bool,
+    /// The connections that were being waited on.
+    #[serde(default)]
+    pub waiting: Vec<Wait>,
+    #[serde(default)]
+    pub lookups: Vec<FailedLookup>,
+    /// The hosts with which the job has completed a handshake, by name where that is known.
+    #[serde(default)]
+    pub reached: Vec<String>,
+}
+
+/// A name whose latest look-ups have failed. One that simply does not exist is not among these.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FailedLookup {
+    pub name: String,
+    pub problem: LookupProblem,
+    /// Of its queries.
+    pub count: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LookupProblem {
+    NoAnswer,
+    ServerFailure,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -83,6 +109,10 @@ pub struct FailedUpstream {
     pub cause: String,
     pub opened: Option<String>,
     pub recovered: Option<String>,
+    /// For failed connects: true if the job got past them, as in a wait for a port or a fallback from
+    /// IPv6, and false if it never reached the host afterwards.
+    #[serde(default)]
+    pub got_past: Option<bool>,
     pub callers: Vec<Program>,
     /// Connections.
     pub refused: u64,
@@ -98,8 +128,13 @@ pub struct FailedUpstream {
 }
 
 impl FailedUpstream {
-    /// Whether it was worse than a few failures that the job had to get over by itself.
+    /// Whether it may be why the job failed.
     pub fn is_outage(&self) -> bool {
+        self.got_past.map_or_else(|| self.was_acted_on(), |got_past| !got_past)
+    }
+
+    /// Whether a circuit opened, or its callers were refused, cut or sent elsewhere.
+    pub fn was_acted_on(&self) -> bool {
         let counts =
             [self.refused, self.freed, self.steered, self.rejected, self.retried, self.fallback];
         self.opened.is_some() || counts != [0; 6]

@@ -6,6 +6,7 @@ mod explain;
 mod fleet;
 mod job;
 mod status;
+mod waits;
 
 use std::fmt;
 
@@ -16,6 +17,7 @@ pub use fleet::*;
 pub use job::*;
 use serde::{Deserialize, Serialize};
 pub use status::*;
+pub use waits::*;
 
 /// A request with this header is not from a web page, since browsers let none set it.
 pub const CLIENT_HEADER: &str = "sec-breaker-client";

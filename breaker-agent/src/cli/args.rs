@@ -7,12 +7,13 @@ use std::{
     time::Duration,
 };
 
+use breaker_core::HostPattern;
 use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{
     api::Forced,
     bpf::selfcheck,
-    config::{CgroupChoice, Environment, Exemption, FromText, Mode, Seconds, Source},
+    config::{CgroupChoice, Environment, FromText, MaxWait, Mode, Seconds, Source},
     logging,
 };
 
@@ -115,6 +116,9 @@ Examples:
     /// Say whether it is safe to enforce: what would have been stopped, and how much of it succeeded
     #[command(after_help = "Example:\n  breaker-agent report --json | jq .verdict")]
     Report(Output),
+    /// List what guarded programs have been waiting for, for 5 s or more
+    #[command(after_help = "Example:\n  breaker-agent waits      Why is my job stuck?")]
+    Waits(Output),
     /// Show recent transitions, with their reasons
     #[command(after_help = "Example:\n  breaker-agent events --follow --json | jq .reason")]
     Events {
@@ -158,6 +162,10 @@ pub struct Exec {
     /// for the upstream or another mirror
     #[arg(long, value_name = "N", default_value = "0", value_parser = clap::value_parser!(u8).range(..=100))]
     pub retry: u8,
+    /// End a connection that is waited on and makes no progress for this long. With NAME=, only
+    /// those to that host. It may be repeated
+    #[arg(long = "max-wait", value_name = "[NAME=]DURATION", value_delimiter = ',', value_parser = MaxWait::from_text)]
+    max_waits: Vec<MaxWait>,
     /// Report what failed and what would have been refused, and stop nothing
     #[arg(long)]
     observe: bool,
@@ -184,7 +192,11 @@ impl Exec {
     ) -> anyhow::Result<Source> {
         variables.extend(self.observe.then(|| ("BREAKER_OBSERVE_ONLY".into(), "true".into())));
         let environment = variables.into_iter().collect();
-        Ok(Source { environment, ..self.options.source(global, Mode::Exec)? })
+        Ok(Source {
+            environment,
+            max_waits: self.max_waits.clone(),
+            ..self.options.source(global, Mode::Exec)?
+        })
     }
 }
 
@@ -275,8 +287,8 @@ pub struct AgentOptions {
     #[command(flatten)]
     cgroup: Cgroup,
     /// Never refuse this address, CIDR or host name, with or without a port. It may be repeated
-    #[arg(long, value_name = "ADDRESS", value_delimiter = ',', value_parser = Exemption::from_text)]
-    never_refuse: Vec<Exemption>,
+    #[arg(long, value_name = "ADDRESS", value_delimiter = ',', value_parser = HostPattern::from_text)]
+    never_refuse: Vec<HostPattern>,
     /// Proxy threads [default: the CPUs that the cgroup's limit allows, at most 4]
     #[arg(long, value_name = "N", env = "BREAKER_WORKERS", value_parser = parse_workers)]
     pub workers: Option<NonZero<usize>>,
@@ -340,6 +352,7 @@ impl Global {
             socket_is_inherited: self.socket.is_none()
                 && environment.get("BREAKER_SOCKET").is_some(),
             never_refuse: Vec::new(),
+            max_waits: Vec::new(),
             mirrors: Vec::new(),
             mode,
             environment,

@@ -13,6 +13,7 @@ mod report;
 mod run;
 mod status;
 mod text;
+mod waits;
 
 use std::{
     io::{self, ErrorKind, Write},
@@ -70,6 +71,7 @@ fn dispatch(Cli { global, command }: Cli) -> Result<ExitCode> {
         Command::Control(command) => control::control(&global, command)?,
         Command::Reload(output) => control::reload(&global, output)?,
         Command::Report(output) => report::report(&global, output)?,
+        Command::Waits(output) => waits::waits(&global, output)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "breaker-agent", &mut script);

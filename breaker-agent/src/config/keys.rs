@@ -79,6 +79,7 @@ keys! {
     refuse: Scalar<Refuse>, Annotation;
     recheck: Scalar<bool>, Annotation;
     stall_timeout: Scalar<OrOff<Seconds<1_000>>>, Annotation;
+    max_wait: Scalar<OrOff<Seconds<1_000>>>, Annotation;
 
     [leaky: LeakyTable, "a table such as { rate = 1.0, threshold = 10.0 }"]
     rate: Scalar<Amount>, Annotation;

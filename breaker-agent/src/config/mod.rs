@@ -30,7 +30,7 @@ use std::{
     time::Duration,
 };
 
-use breaker_core::{NeverRefuse, Policy};
+use breaker_core::{HostPattern, NeverRefuse, Policy};
 pub use environment::Environment;
 use hyper::{HeaderMap, Method, StatusCode};
 pub use keys::{policy_json, policy_text};
@@ -40,7 +40,7 @@ pub use origins::Origins;
 pub use policy::Layered;
 pub use trust::{Trust, crypto};
 pub use values::{
-    CgroupChoice, Exemption, FromText, Protocol, Seconds, Word, break_on_names, nearest,
+    CgroupChoice, FromText, MaxWait, Protocol, Seconds, Word, break_on_names, nearest,
 };
 pub use webhook::Webhook;
 
@@ -62,7 +62,8 @@ pub struct Source {
     pub cgroup: Option<CgroupChoice>,
     pub socket: Option<PathBuf>,
     /// These are added to the file's.
-    pub never_refuse: Vec<Exemption>,
+    pub never_refuse: Vec<HostPattern>,
+    pub max_waits: Vec<MaxWait>,
     pub mirrors: Vec<Mirror>,
     /// `socket` is from the environment, where it may have been meant for another agent.
     pub socket_is_inherited: bool,
@@ -164,6 +165,8 @@ pub struct Kernel {
     pub steer_within_names: bool,
     /// The Kubernetes API is among them.
     pub never_refuse: NeverRefuse,
+    /// `max_wait` for single hosts.
+    pub max_waits: Vec<(HostPattern, Duration)>,
     pub xdp: Vec<String>,
 }
 

@@ -32,8 +32,7 @@ impl Layered {
         table: &PolicyTable,
         warnings: &mut Vec<Problem>,
     ) -> Result<Self, Problem> {
-        let (mut policy, mut origins) =
-            (Policy { recheck: true, ..Policy::default() }, Origins::default());
+        let (mut policy, mut origins) = (Policy::default(), Origins::default());
         if source.mode == Mode::Exec {
             // A job is short: it should find out soon that an outage is over, and never sleep long.
             policy.enabled = true;
@@ -76,6 +75,10 @@ impl Layered {
             layered.policy.reset_timeout = wait;
             layered.origins.set("reset_timeout", Origin::Environment);
             layered.follow_reset_timeout(Origin::Environment);
+        }
+        if let Some(flag) = source.max_waits.iter().rfind(|flag| flag.host.is_none()) {
+            layered.policy.max_wait = Some(flag.limit);
+            layered.origins.set("max_wait", Origin::Job);
         }
         Ok(layered)
     }

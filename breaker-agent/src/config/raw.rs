@@ -3,13 +3,14 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
 
+use breaker_core::HostPattern;
 use hyper::{Method, StatusCode};
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
     keys::PolicyTable,
-    values::{Amount, CgroupChoice, Count, Exemption, OrOff, Protocol, Scalar, Seconds},
+    values::{Amount, CgroupChoice, Count, OrOff, Protocol, Scalar, Seconds},
 };
 
 pub const TABLES: [&str; 6] =
@@ -84,7 +85,7 @@ pub struct Kernel {
     pub cgroup: Key<CgroupChoice>,
     pub discover: Key<bool>,
     pub names: Key<bool>,
-    pub never_refuse: List<Exemption>,
+    pub never_refuse: List<HostPattern>,
     pub xdp: List<String>,
 }
 

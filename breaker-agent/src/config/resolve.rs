@@ -8,11 +8,11 @@ use std::{
     time::Duration,
 };
 
-use breaker_core::{NamePattern, NeverRefuse, Range};
+use breaker_core::{HostPattern, NamePattern, NeverRefuse, Range};
 
 use super::{
-    Admin, CgroupChoice, Config, ConfigError, DEFAULT_SOCKET, Exemption, Kernel, Kubernetes,
-    Limits, Mode, Source, Token,
+    Admin, CgroupChoice, Config, ConfigError, DEFAULT_SOCKET, Kernel, Kubernetes, Limits, Mode,
+    Source, Token,
     document::{Document, Problem},
     lint,
     policy::Layered,
@@ -81,15 +81,15 @@ fn kernel(
     let api_server = environment.get("KUBERNETES_SERVICE_HOST").map(|host| {
         let port = environment.get("KUBERNETES_SERVICE_PORT").and_then(|port| port.parse().ok());
         match host.trim_matches(['[', ']']).parse::<IpAddr>() {
-            Ok(ip) => Exemption::Range(Range { network: ip.to_canonical().into(), port }),
-            Err(_) => Exemption::Name(NamePattern { name: host.to_lowercase(), port }),
+            Ok(ip) => HostPattern::Range(Range { network: ip.to_canonical().into(), port }),
+            Err(_) => HostPattern::Name(NamePattern { name: host.to_lowercase(), port }),
         }
     });
     let (listed, mut never_refuse) = (list(&table.never_refuse), NeverRefuse::default());
     for exemption in listed.iter().flatten().chain(&source.never_refuse).chain(&api_server) {
         match exemption.clone() {
-            Exemption::Range(range) => never_refuse.ranges.push(range),
-            Exemption::Name(pattern) => never_refuse.names.push(pattern),
+            HostPattern::Range(range) => never_refuse.ranges.push(range),
+            HostPattern::Name(pattern) => never_refuse.names.push(pattern),
         }
     }
     let mut xdp = list(&table.xdp).unwrap_or_default();
@@ -107,6 +107,11 @@ fn kernel(
         names: get(&table.names).unwrap_or(is_job || has_wildcard),
         steer_within_names: is_job,
         never_refuse,
+        max_waits: source
+            .max_waits
+            .iter()
+            .filter_map(|flag| Some((flag.host.clone()?, flag.limit)))
+            .collect(),
         xdp,
     }
 }

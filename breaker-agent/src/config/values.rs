@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use breaker_core::{BreakOn, Liveness, NamePattern, Range, Refuse};
+use breaker_core::{BreakOn, HostPattern, Liveness, NamePattern, Range, Refuse};
 use hyper::{Method, StatusCode};
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, de};
@@ -373,14 +373,7 @@ impl FromText for Range {
     }
 }
 
-/// An entry of `never_refuse`.
-#[derive(Clone, Debug)]
-pub enum Exemption {
-    Range(Range),
-    Name(NamePattern),
-}
-
-impl FromText for Exemption {
+impl FromText for HostPattern {
     fn expected() -> String {
         "an address, CIDR or host name, with or without a port: \"10.0.0.0/8\", \"[fd00::/8]:443\", \"db.example.com:5432\", \"*.example.com\"".into()
     }
@@ -400,6 +393,27 @@ impl FromText for Exemption {
         };
         let is_name = host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         is_name.then(|| Self::Name(NamePattern { name: format!("{star}{host}"), port }))
+    }
+}
+
+/// A value of `--max-wait`. With no host, it is for all.
+#[derive(Clone, Debug)]
+pub struct MaxWait {
+    pub host: Option<HostPattern>,
+    pub limit: Duration,
+}
+
+impl FromText for MaxWait {
+    fn expected() -> String {
+        "a duration of at least 1 s, alone or after a host: 2m, registry.example.com=30s".into()
+    }
+
+    fn from_trimmed(text: &str) -> Option<Self> {
+        let (host, limit) = match text.split_once('=') {
+            Some((host, limit)) => (Some(HostPattern::from_trimmed(host.trim())?), limit),
+            None => (None, text),
+        };
+        Some(Self { host, limit: Seconds::<1_000>::from_trimmed(limit.trim())?.0 })
     }
 }
 

@@ -154,17 +154,13 @@ impl Kernel {
 
     pub fn snapshot(&mut self, catalog: &Catalog, tables: &Tables) -> snapshot::Kernel {
         self.collect(catalog);
-        let mut reached = HashMap::<SocketAddr, Time>::new();
+        let mut reached = Vec::new();
         if catalog.config.is_for_job {
             let listed =
                 catalog.endpoints().flat_map(|(_, endpoint)| tables.addresses_of(endpoint.id));
             let counted = listed.copied().chain(tables.discovered());
             let counted = counted.map(|at| (at, self.maps.successes(at, Scope::Shared).latest));
-            for (at, time) in self.maps.reached().chain(counted).filter(|&(_, time)| time > Time(0))
-            {
-                let latest = reached.entry(at).or_default();
-                *latest = time.max(*latest);
-            }
+            reached.extend(self.maps.reached().chain(counted).filter(|&(_, time)| time > Time(0)));
         }
         snapshot::Kernel {
             vitals: self.maps.vitals(),

@@ -443,7 +443,9 @@ impl Control {
     fn renew_lease(&mut self) {
         let config = &self.catalog.config;
         let settings = Settings {
-            discover: config.kernel.discover || self.directory.opted_in() > 0,
+            discover: config.kernel.discover
+                || !config.kernel.max_waits.is_empty()
+                || self.directory.opted_in() > 0,
             paused: self.model.tables().is_paused(),
             notes_programs: config.is_for_job,
             slow: config.defaults.slow_after(),

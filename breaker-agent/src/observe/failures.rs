@@ -1,26 +1,65 @@
-//! The upstreams that have failed during a job, by the names that its user knows them by.
+//! Turns a snapshot into the findings of a job's report: what failed, what was reached and what is
+//! being waited for, by the names that the job's user knows them by.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     ffi::CStr,
     net::SocketAddr,
     sync::atomic::Ordering::Relaxed,
+    time::Duration,
 };
 
-use breaker_core::{Cause, Outage, Target};
+use breaker_core::{Cause, Fault, LookupProblem, Outage, Target};
 
+use super::waits::waits;
 use crate::{
-    api::{FailedUpstream, Program},
+    api::{self, FailedLookup, FailedUpstream, Findings, Program},
     english,
     logging::origins_only,
     routes::Listed,
     snapshot::{Snapshot, Tally},
 };
 
+/// How long before a failure a success at another address of the same name still answers it.
+const RACE: Duration = Duration::from_secs(3);
 const CALLERS_SHOWN: usize = 20;
+/// Of the waits, and of the hosts that were reached.
+const MAX_LISTED: usize = 100;
+
+/// All that the snapshot tells. `guarded` is for the caller to fill in.
+pub fn findings(snapshot: &Snapshot) -> Findings {
+    let (upstreams, waiting) = (failed_upstreams(snapshot), waits(snapshot, MAX_LISTED));
+    let handshakes = snapshot.kernel.iter().flat_map(|kernel| &kernel.reached);
+    let hosts = handshakes.filter(|(at, _)| !at.ip().is_loopback()).map(|&(at, _)| {
+        snapshot.tables.names_of(at.ip()).next().map_or_else(|| at.to_string(), String::from)
+    });
+    let reached: BTreeSet<_> = hosts.collect();
+    let lookups =
+        snapshot.tables.failed_lookups(snapshot.moment.now).map(|(name, problem, count)| {
+            let problem = match problem {
+                LookupProblem::NoAnswer => api::LookupProblem::NoAnswer,
+                LookupProblem::ServerFailure => api::LookupProblem::ServerFailure,
+            };
+            FailedLookup { name: name.into(), problem, count }
+        });
+    Findings {
+        guarded: false,
+        saw_connection: snapshot
+            .kernel
+            .as_ref()
+            .is_some_and(|kernel| kernel.vitals.saw_connect != 0),
+        outage: upstreams.iter().any(FailedUpstream::is_outage),
+        upstreams,
+        truncated: snapshot.tables.outages().is_incomplete()
+            || reached.len().max(waiting.total) > MAX_LISTED,
+        waiting: waiting.waits,
+        lookups: lookups.collect(),
+        reached: reached.into_iter().take(MAX_LISTED).collect(),
+    }
+}
 
 /// The earliest first.
-pub fn failed_upstreams(snapshot: &Snapshot) -> Vec<FailedUpstream> {
+fn failed_upstreams(snapshot: &Snapshot) -> Vec<FailedUpstream> {
     let Snapshot { tables, catalog, .. } = snapshot;
     let by_id: BTreeMap<_, _> = catalog.endpoints().map(|(listed, it)| (it.id, listed)).collect();
     let mut groups = BTreeMap::<String, (Option<&Listed>, Vec<_>)>::new();
@@ -91,6 +130,7 @@ fn describe(
     let port = listed.and_then(|it| it.upstream.port());
     FailedUpstream {
         name: String::new(),
+        got_past: got_past(snapshot, parts),
         callers: callers(snapshot, &addresses, port),
         urls,
         addresses,
@@ -108,6 +148,38 @@ fn describe(
         retried: proxy.map_or(0, |it| it.retries.load(Relaxed)),
         fallback: proxy.map_or(0, |it| it.by_fallback.load(Relaxed)),
     }
+}
+
+/// See [`FailedUpstream::got_past`]. `None` if more than connects failed, or if a host that the job
+/// was using went away and came back, since some of its programs may have given up meanwhile.
+fn got_past(snapshot: &Snapshot, parts: &[(Target, &Outage)]) -> Option<bool> {
+    let is_connect = |fault: &Fault| matches!(fault, Fault::Handshake { .. });
+    let failed = parts.iter().map(|&(target, outage)| match (target, &outage.faults) {
+        (Target::Address(at), None) => Some(at),
+        (Target::Address(at), Some((first, last))) => {
+            (is_connect(first) && is_connect(last)).then_some(at)
+        }
+        (Target::Endpoint(_), _) => None,
+    });
+    let failed = failed.collect::<Option<Vec<_>>>()?;
+    let first = parts.iter().map(|(_, outage)| outage.first).min()?;
+    let last = parts.iter().map(|(_, outage)| outage.last).max()?;
+    let name = parts.iter().find_map(|(_, outage)| outage.name.as_deref());
+    let is_sibling = |at: SocketAddr| {
+        failed.iter().any(|own| own.port() == at.port())
+            && snapshot.tables.names_of(at.ip()).any(|own| Some(own) == name)
+    };
+    let (mut before, mut afterwards, mut elsewhere) = (false, false, false);
+    for &(at, time) in &snapshot.kernel.as_ref()?.reached {
+        if failed.contains(&at) {
+            before |= time < first;
+            afterwards |= time >= last;
+        } else {
+            // A client that races two addresses reaches one before it gives up on the other.
+            elsewhere |= time + RACE >= first && is_sibling(at);
+        }
+    }
+    (elsewhere || !(before && afterwards)).then_some(elsewhere || afterwards)
 }
 
 /// Those who dialled the addresses, or the upstream's proxy `port`.

@@ -20,9 +20,10 @@ mod server;
 mod socket;
 mod state_file;
 mod status;
+mod waits;
 mod webhook;
 
-pub use failures::failed_upstreams;
+pub use failures::findings;
 pub use router::{Reload, Shared};
 pub use server::Listeners;
 pub use socket::SocketFile;

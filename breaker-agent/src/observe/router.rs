@@ -29,6 +29,7 @@ use super::{
     scrape::Scrape,
     state_file::Saver,
     status::status,
+    waits::waits,
 };
 use crate::{
     api,
@@ -41,6 +42,7 @@ use crate::{
 /// For how long `/api/events?wait=true` waits.
 const LONG_POLL: Duration = Duration::from_secs(25);
 const JSON: &str = "application/json";
+const MAX_WAITS: usize = 1_000;
 const MAX_BODY_BYTES: usize = 16 * 1024;
 /// `/api/authorize` does nothing, and so tells whether a token is right.
 const COMMANDS: [&str; 6] =
@@ -130,7 +132,7 @@ impl Router {
         if let Some((content_type, text)) = dashboard::file(path) {
             return Ok(reply(content_type, text));
         }
-        if matches!(path, "/api/status" | "/api/report" | "/api/history") {
+        if matches!(path, "/api/status" | "/api/report" | "/api/history" | "/api/waits") {
             parse_query::<api::Nothing>(query)?;
         }
         Ok(match path {
@@ -151,6 +153,10 @@ impl Router {
             "/api/report" => {
                 let _turn = self.pages.lock().await;
                 json(&safety::report(&*events.snapshot().await))
+            }
+            "/api/waits" => {
+                let _turn = self.pages.lock().await;
+                json(&waits(&*events.snapshot().await, MAX_WAITS))
             }
             "/api/history" => json(&published.history.borrow().clone()),
             "/api/events" => json(&self.events(parse_query(query)?).await),

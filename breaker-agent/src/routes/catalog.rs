@@ -199,7 +199,7 @@ impl Catalog {
             quorum: per_pod.then_some(kubernetes.quorum),
             gateway,
             steer_within_names: kernel.steer_within_names,
-            max_waits: Vec::new(),
+            max_waits: kernel.max_waits.clone(),
             keeps_outages: self.config.is_for_job,
         }
     }

@@ -159,15 +159,11 @@ impl Guard {
     }
 
     async fn findings(&self) -> Findings {
-        let snapshot = self.agent.snapshot().await;
-        let upstreams = observe::failed_upstreams(&snapshot);
-        let hooks_saw_one = snapshot.kernel.as_ref().is_some_and(|it| it.vitals.saw_connect != 0);
+        let seen = observe::findings(&*self.agent.snapshot().await);
         Findings {
             guarded: matches!(self.place, Place::Guarded(..)),
-            saw_connection: hooks_saw_one || self.agent.proxy_saw_connection(),
-            outage: upstreams.iter().any(|it| it.is_outage()),
-            truncated: snapshot.tables.outages().is_incomplete(),
-            upstreams,
+            saw_connection: seen.saw_connection || self.agent.proxy_saw_connection(),
+            ..seen
         }
     }
 }

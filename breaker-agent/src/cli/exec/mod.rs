@@ -6,6 +6,7 @@
 mod files;
 mod guard;
 pub mod helper;
+mod long_waits;
 mod mirrors;
 mod retry;
 pub mod signals;
@@ -22,6 +23,7 @@ use std::{
 
 use anyhow::Result;
 use files::ReportFiles;
+use long_waits::LongWaits;
 use mirrors::{Choice, Chooser, MirrorList, Settings};
 use nix::{
     sys::resource::{Resource, getrlimit},
@@ -174,8 +176,14 @@ impl Job<'_> {
             dies_with: Some(Pid::this()),
         };
         setup.apply_to(&mut command);
+        let (mut long_waits, without_limit) =
+            (LongWaits::default(), self.config.defaults.max_wait.is_none());
         let on_news = |seen| {
             report.findings = seen;
+            long_waits
+                .lines(&report.findings.waiting, without_limit)
+                .iter()
+                .for_each(|line| self.say(line));
             self.save(report);
         };
         let (status, seen) = watcher.during(self.wait_for(command), on_news).await;

@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 
 use crate::{
-    api::{ChosenMirror, FailedUpstream, Findings, JobReport},
-    english::count,
+    api::{ChosenMirror, FailedLookup, FailedUpstream, Findings, JobReport, LookupProblem, Wait},
+    english::{count, named},
 };
 
 const MAX_LINES: usize = 10;
@@ -15,8 +15,10 @@ const DAEMON_CLIENTS: [&str; 4] = ["docker", "docker-compose", "buildctl", "nerd
 /// What to say after a run, and whether each line tells of an outage. There is nothing if all was
 /// well, or if the run `passed` despite a few failures.
 pub fn lines(findings: &Findings, passed: bool, command: &[OsString]) -> Vec<(String, bool)> {
-    let told = findings.upstreams.iter().filter(|upstream| upstream.is_outage() || !passed);
+    let told = findings.upstreams.iter().filter(|upstream| upstream.was_acted_on() || !passed);
     let mut lines: Vec<_> = told.map(|upstream| (line(upstream), upstream.is_outage())).collect();
+    let lookups = findings.lookups.iter().filter(|_| !passed);
+    lines.extend(lookups.map(|lookup| (lookup_line(lookup), false)));
     if lines.len() > MAX_LINES {
         let more = lines.split_off(MAX_LINES).len();
         lines.push((format!("and {more} more"), false));
@@ -56,6 +58,26 @@ pub fn annotation(line: &str) -> String {
     format!("::warning title=breaker-agent::{}", line.replace('%', "%25"))
 }
 
+/// Who waits for what, for how long, and what TCP shows.
+pub fn wait_line(wait: &Wait) -> String {
+    let who = wait
+        .program
+        .as_ref()
+        .zip(wait.pid)
+        .map_or("the job".into(), |(program, pid)| format!("{program} (pid {pid})"));
+    let (seconds, host) = (wait.waited_ms / 1_000, named(wait.address, &wait.names));
+    format!("{who} has waited {seconds} s for {host}: {}", wait.describe_state())
+        .replace(char::is_control, "?")
+}
+
+fn lookup_line(FailedLookup { name, problem, count: queries }: &FailedLookup) -> String {
+    let problem = match problem {
+        LookupProblem::NoAnswer => "no answer",
+        LookupProblem::ServerFailure => "a server failure",
+    };
+    format!("the look-up of {name} got {problem} ({queries} sent)").replace(char::is_control, "?")
+}
+
 fn line(upstream: &FailedUpstream) -> String {
     let FailedUpstream { name, cause, first_failure, .. } = upstream;
     let places = places(upstream);
@@ -65,6 +87,7 @@ fn line(upstream: &FailedUpstream) -> String {
         Some(effects(upstream)).filter(|it| !it.is_empty()),
         Some(callers(upstream)).filter(|it| !it.is_empty()).map(|it| format!("called by {it}")),
         upstream.recovered.as_deref().map(|at| format!("back at {}", clock(at))),
+        (upstream.got_past == Some(true)).then(|| "the job got past it".into()),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("; ").replace(char::is_control, "?")
 }
@@ -97,19 +120,28 @@ pub fn markdown(report: &JobReport) -> String {
     page + &section(&report.findings, &report.mirrors)
 }
 
-fn section(report: &Findings, mirrors: &[ChosenMirror]) -> String {
-    let mut page: String =
-        mirrors.iter().filter_map(mirror_line).map(|line| verbatim(&line) + "\n\n").collect();
-    if report.upstreams.is_empty() {
-        let is_clear = report.guarded && page.is_empty();
-        let verdict = match is_clear {
-            true => "No upstream failed.\n",
-            false if page.is_empty() => "No failure was seen.\n",
-            false => "No other failure was seen.\n",
-        };
-        return page + verdict;
+fn section(findings: &Findings, mirrors: &[ChosenMirror]) -> String {
+    let waits = findings.waiting.iter().filter(|wait| !wait.may_be_idle).take(MAX_LINES);
+    let lookups = findings.lookups.iter().take(MAX_LINES).map(lookup_line);
+    let lines = mirrors.iter().filter_map(mirror_line).chain(waits.map(wait_line)).chain(lookups);
+    let mut page: String = lines.map(|line| verbatim(&line) + "\n\n").collect();
+    page += &match (findings.upstreams.is_empty(), page.is_empty()) {
+        (true, true) => "No failure was seen.\n".into(),
+        (true, false) => "No other failure was seen.\n".into(),
+        (false, _) => failures(findings),
+    };
+    if !findings.reached.is_empty() {
+        let hosts: Vec<_> = findings.reached.iter().map(|host| verbatim(host)).collect();
+        page += &format!("\nThe job reached {}.\n", hosts.join(", "));
     }
-    page += &format!("**{} failed.**\n\n", count(report.upstreams.len() as u64, "upstream"));
+    if findings.guarded {
+        page += "\nThe agent sees how connections fare. Answers inside TLS, and any HTTP error that did not pass its proxy, are hidden from it.\n";
+    }
+    page
+}
+
+fn failures(report: &Findings) -> String {
+    let mut page = format!("**{} failed.**\n\n", count(report.upstreams.len() as u64, "upstream"));
     page += "| Upstream | Where | When (UTC) | Why | Called by | What was done |\n|---|---|---|---|---|---|\n";
     let mut notes = Vec::new();
     for it in report.upstreams.iter().take(MAX_ROWS) {
@@ -121,7 +153,7 @@ fn section(report: &Findings, mirrors: &[ChosenMirror]) -> String {
         page += &format!("| {} |\n", [name, places, when, cause, callers, effects(it)].join(" | "));
     }
     page.extend(notes);
-    if report.truncated || report.upstreams.len() > MAX_ROWS {
+    if report.upstreams.len() > MAX_ROWS {
         page += "\nMore failed than are listed here.\n";
     }
     page
