@@ -56,7 +56,9 @@ pub fn cause(cause: &Cause) -> String {
 
 pub fn fault(fault: &Fault) -> String {
     match fault {
-        Fault::Network(what) | Fault::Timeout(what) => what.to_string(),
+        Fault::Network(what) | Fault::Timeout(what) | Fault::NoConnection { what, .. } => {
+            what.to_string()
+        }
         Fault::Stalled => "a connection stalled".into(),
         Fault::Silence => "silence after a TLS ClientHello".into(),
         Fault::NoProgress => "a connection made no progress within max_wait".into(),

@@ -7,8 +7,8 @@ use std::{
 };
 
 use crate::{
-    Circuit, Command, EndpointId, HostPattern, LookupProblem, NeverRefuse, Outages, Policy, Route,
-    Scope, State, Target, Time,
+    Circuit, Command, EndpointId, Fault, HostPattern, LookupProblem, NeverRefuse, Outages, Policy,
+    Route, Scope, State, Target, Time,
     address::{Address, Addresses, Health, Names, is_discoverable},
     cluster::{Cluster, Quorum},
     upstream::Upstreams,
@@ -144,6 +144,23 @@ impl Tables {
     /// Whether an endpoint that resolves to the address is forced Closed, which covers it too.
     pub(crate) fn is_spared(&self, at: SocketAddr) -> bool {
         self.endpoints_at(at).any(|id| self.forced(Target::Endpoint(id)) == Some(State::Closed))
+    }
+
+    /// The address's endpoints that are Open because the proxy could not connect, and that a recheck
+    /// may therefore give a trial. No handshake says that a server's answers have mended.
+    pub(crate) fn awaiting_recheck(
+        &self,
+        at: SocketAddr,
+        now: Time,
+    ) -> impl Iterator<Item = EndpointId> {
+        self.endpoints_at(at).filter(move |&id| {
+            self.endpoint_circuit(id).is_some_and(|circuit| {
+                circuit.policy().recheck
+                    && circuit.state(now) == State::Open
+                    && !circuit.probes_fail()
+                    && matches!(circuit.cause().fault(), Some(Fault::NoConnection { .. }))
+            })
+        })
     }
 
     /// What the endpoint's name resolves to now.

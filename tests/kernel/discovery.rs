@@ -210,7 +210,7 @@ mod scan {
         let _server = Server::start(A);
         let listed = format!("[upstreams.web]\nendpoints = ['{A}']");
         let agent = lab.agent(&discovering(
-            "failure_threshold = 1\nconnect_timeout = 0.001\nreset_timeout = 3600",
+            "failure_threshold = 1\nconnect_timeout = 0.001\nreset_timeout = 3600\nrecheck = false",
             &listed,
         ));
         sh(

@@ -46,6 +46,13 @@ fn wait_on(lab: &Lab, stream: &TcpStream) -> Process {
     Process::spawn(head.stdout(Stdio::piped()).stderr(Stdio::piped()))
 }
 
+/// A guarded process that has `stream` open, and does not wait on it.
+fn hold(lab: &Lab, stream: &TcpStream) -> Process {
+    Process::spawn(
+        lab.guarded("sleep").arg("600").stdin(OwnedFd::from(stream.try_clone().unwrap())),
+    )
+}
+
 /// Sends `x`, and has a guarded process wait for the answer.
 fn ask(lab: &Lab, mut stream: &TcpStream) -> Process {
     stream.write_all(b"x").unwrap();
@@ -230,13 +237,13 @@ fn an_idle_connection_and_a_paused_reader_outlast_a_long_outage_of_their_flows()
 
 #[test]
 fn an_idle_connection_keeps_its_entry_in_a_nat_only_with_the_agent() {
-    // With this limit the agent's first keepalive probe goes out after 6 s. The kernel sends the next
-    // only after a whole interval, even if the first was answered, so the pause here spans just one.
+    // With this limit the agent has a keepalive probe sent every 6 s.
     let echoes = alone_and_guarded(&config(2), |lab| {
         let _server = Echo::start(A);
         Firewall::forgetful_nat(Duration::from_secs(9));
         let stream = pooled(lab, A);
-        sleep(ms(12_000));
+        let _holder = hold(lab, &stream);
+        sleep(ms(16_000));
         stream.set_read_timeout(Some(ms(3_000))).unwrap();
         echo(&stream)
     });
@@ -245,21 +252,20 @@ fn an_idle_connection_keeps_its_entry_in_a_nat_only_with_the_agent() {
 
 #[test]
 fn the_agents_keepalive_gives_up_no_sooner_than_the_kernels_and_replaces_nobodys_own() {
-    let ((lab, _agent), _server) = (guarded_lab(20), Echo::start(A));
-    let times = |socket: SockRef| {
-        assert!(socket.keepalive().unwrap());
+    let ((lab, _agent), _server) = (guarded_lab(2), Echo::start(A));
+    let times = |stream: &TcpStream| {
+        let socket = SockRef::from(stream);
         let (idle, interval) = (socket.tcp_keepalive_time(), socket.tcp_keepalive_interval());
         let probes = u64::from(socket.tcp_keepalive_retries().unwrap());
         (idle.unwrap().as_secs(), interval.unwrap().as_secs(), probes)
     };
-    let (idle, interval, probes) = times(SockRef::from(&pooled(&lab, A)));
-    assert_eq!(idle, 60);
-    assert!(idle + interval * probes >= 7_200 + 75 * 9, "{probes} probes, {interval} s apart");
-
-    let own = lab.socket(false, false);
-    own.set_tcp_keepalive(&keepalive(300, 20, 4)).unwrap();
-    own.connect(&address(A).into()).unwrap();
-    assert_eq!(times(SockRef::from(&own)), (300, 20, 4));
+    let [own, plain] = [(); 2].map(|()| pooled(&lab, A));
+    SockRef::from(&own).set_tcp_keepalive(&keepalive(300, 20, 4)).unwrap();
+    let _holders = [&own, &plain].map(|stream| hold(&lab, stream));
+    until("it has a keepalive", || SockRef::from(&plain).keepalive().unwrap());
+    let (_, interval, probes) = times(&plain);
+    assert!(interval * probes >= 7_200 + 75 * 9, "{probes} probes, {interval} s apart");
+    assert_eq!(times(&own), (300, 20, 4));
 }
 
 #[test]

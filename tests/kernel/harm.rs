@@ -260,11 +260,16 @@ fn two_runs_of_a_cron_job_are_no_quorum_and_a_quorum_needs_the_agents_own_dial_t
 }
 
 #[test]
-fn recheck_closes_a_circuit_with_no_client_and_is_off_for_a_listed_upstream_unless_set() {
+fn a_recheck_closes_a_circuit_with_no_client_and_unseen_by_the_server_unless_it_is_turned_off() {
     let lab = Lab::new();
     let (listed, discovered) = (Server::start(A), Server::start(B));
-    let config = |policy| discovering(policy, &format!("[upstreams.web]\nendpoints = ['{A}']"));
-    let agent = lab.agent(&config("reset_timeout = 3600"));
+    let config = |recheck: bool| {
+        let upstream = format!(
+            "[upstreams.web]\nendpoints = ['{A}']\n[circuit_breaker.overrides.web]\nrecheck = {recheck}"
+        );
+        discovering("reset_timeout = 3600", &upstream)
+    };
+    let agent = lab.agent(&config(false));
     for target in [A, B] {
         lab.fail(target, 3);
         agent.await_address(target, "open");
@@ -272,10 +277,10 @@ fn recheck_closes_a_circuit_with_no_client_and_is_off_for_a_listed_upstream_unle
     }
     agent.await_address(B, "closed");
     assert_eq!(agent.address(B)["reason"], "the agent reached it");
-    assert_eq!(discovered.connections(), 0, "the server's program sees no recheck");
-    assert_eq!((lab.dial(A), listed.connections()), (Dial::Refused, 0));
-    agent.reload(&config("reset_timeout = 3600\nrecheck = true"));
+    assert_eq!(lab.dial(A), Dial::Refused);
+    agent.reload(&config(true));
     agent.await_address(A, "closed");
+    assert_eq!([listed.connections(), discovered.connections()], [0, 0]);
 }
 
 #[test]

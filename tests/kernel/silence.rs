@@ -8,7 +8,7 @@ use std::{
 
 use breaker_tests::*;
 
-use crate::{A, B, discovering};
+use crate::{A, discovering};
 
 const TLS: &str = "192.0.2.10:5001";
 const POLICY: &str = "connect_timeout = 1\nreset_timeout = 1";
@@ -23,52 +23,63 @@ fn frozen(at: &str) -> Echo {
     server
 }
 
+/// Two clients, since one that is silent may have asked for a name that a filter drops.
+fn two_curls(lab: &Lab, more: &[&str]) -> [Process; 2] {
+    [(); 2].map(|()| curl(lab, &format!("https://{TLS}"), more))
+}
+
 #[test]
-fn an_unanswered_client_hello_trips_and_only_an_answer_closes_the_circuit() {
+fn unanswered_client_hellos_trip_and_only_a_clients_answer_closes_the_circuit() {
     let lab = Lab::new();
-    let (server, agent) = (frozen(TLS), lab.agent(&discovering(POLICY, "")));
-    assert_contains!(curl(&lab, &format!("https://{TLS}"), &[]).finish(), "abort");
-    let address = agent.address(TLS);
-    assert_contains!(address["reason"], "silence after a TLS ClientHello");
-    assert_eq!(address["freed"], 1);
-    // Every handshake would succeed, and `reset_timeout` is long over.
-    for _ in 0..6 {
-        assert_eq!(lab.dial(TLS), Dial::Refused);
-        sleep(ms(500));
-    }
-    assert!(server.connections() <= 4, "the agent keeps one request waiting at a time");
-    server.set_frozen(false);
-    agent.await_log("it answers again");
+    let policy = "connect_timeout = 1\nreset_timeout = 4";
+    let (server, agent) = (frozen(TLS), lab.agent(&discovering(policy, "")));
+    let mut clients = two_curls(&lab, &[]);
+    agent.await_address(TLS, "open");
+    assert_contains!(agent.address(TLS)["reason"], "silence after a TLS ClientHello");
+    assert_eq!(lab.dial(TLS), Dial::Refused);
+    clients.iter_mut().for_each(|client| assert_contains!(client.finish(), "abort"));
+    until("both are counted", || agent.address(TLS)["freed"] == 2);
+    assert_eq!(server.connections(), 2, "the agent asks nothing itself");
+
+    agent.await_address(TLS, "half_open");
     assert_eq!(lab.dial(TLS), Dial::Connected);
+    assert_eq!(agent.address(TLS)["state"], "half_open", "a handshake proves nothing");
+    server.set_frozen(false);
+    curl(&lab, &format!("https://{TLS}"), &[]).finish();
+    agent.await_log("it answers again");
 }
 
 #[test]
 fn a_postgresql_clients_request_for_tls_counts_as_a_client_hello() {
     let lab = Lab::new();
     let (_server, agent) = (frozen(A), lab.agent(&discovering(POLICY, "")));
-    let mut stream = lab.connect(A, PATIENCE).unwrap();
-    stream.write_all(&[0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f]).unwrap();
-    agent.await_address(A, "open");
+    let streams = [(); 2].map(|()| lab.connect(A, PATIENCE).unwrap());
+    for mut stream in &streams {
+        stream.write_all(&[0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f]).unwrap();
+    }
+    agent.await_log("silence after a TLS ClientHello");
 }
 
 #[test]
 fn clients_that_give_up_on_a_frozen_server_are_heard_too() {
     let lab = Lab::new();
     let (_server, agent) = (frozen(TLS), lab.agent(&discovering(POLICY, "")));
-    curl(&lab, &format!("https://{TLS}"), &["--max-time", "2.5"]).finish();
-    agent.await_address(TLS, "open");
+    until("it trips", || {
+        curl(&lab, &format!("https://{TLS}"), &["--max-time", "1.9"]).finish();
+        agent.log().contains("silence after a TLS ClientHello")
+    });
 }
 
 #[test]
 fn a_tls_server_that_is_slow_or_busy_for_a_moment_is_left_alone() {
     let lab = Lab::new();
     let (server, agent) = (frozen(TLS), lab.agent(&discovering("failure_threshold = 5", "")));
-    let mut client = curl(&lab, &format!("https://{TLS}"), &[]);
-    until("the agent has asked too", || server.connections() == 2);
-    sleep(ms(3_000));
+    let mut clients = two_curls(&lab, &[]);
+    until("both have connected", || server.connections() == 2);
+    sleep(ms(6_000));
     server.set_frozen(false);
-    // It gets its own ClientHello back.
-    assert_contains!(client.finish(), "unexpected message");
+    // Each gets its own ClientHello back.
+    clients.iter_mut().for_each(|client| assert_contains!(client.finish(), "unexpected message"));
     assert!(!agent.log().contains("circuit opened"));
 }
 
@@ -86,23 +97,16 @@ fn a_long_poll_and_a_one_way_stream_are_left_alone_even_on_port_443() {
 }
 
 #[test]
-fn with_the_class_set_any_unanswered_request_counts_on_a_new_or_a_reused_connection() {
-    let lab = Lab::new();
-    let policy = format!("{POLICY}\nbreak_on = ['silence']");
-    let (servers, agent) = ([A, B].map(Echo::start), lab.agent(&Lab::direct(&[A, B], &policy, "")));
-    let [mut new, mut reused] = [A, B].map(|target| lab.connect(target, PATIENCE).unwrap());
-    reused.write_all(b"1").and_then(|()| reused.read_exact(&mut [0])).unwrap();
-    sleep(ms(50));
-    servers.iter().for_each(|server| server.set_frozen(true));
-    new.write_all(b"2").and_then(|()| reused.write_all(b"2")).unwrap();
-    for (target, mut stream) in [(A, new), (B, reused)] {
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        assert_eq!(Dial::of(stream.read(&mut [0])), Dial::Failed(nix::libc::ECONNABORTED));
-        assert_eq!(lab.dial(target), Dial::Refused);
-    }
-    servers[0].set_frozen(false);
-    agent.await_address(A, "closed");
-    assert_eq!(agent.address(B)["state"], "open");
+fn a_listed_upstreams_silence_counts_only_with_the_class_set() {
+    let states = together(2, |index| {
+        let lab = Lab::new();
+        let classes = ["['network_error']", "['silence']"][index];
+        let policy = format!("connect_timeout = 1\nreset_timeout = 3600\nbreak_on = {classes}");
+        let (_server, agent) = (frozen(TLS), lab.agent(&Lab::direct(&[TLS], &policy, "")));
+        two_curls(&lab, &["--max-time", "7"]).iter_mut().for_each(|client| _ = client.finish());
+        agent.state(0)
+    });
+    assert_eq!(states, ["closed", "open"]);
 }
 
 #[test]
@@ -123,11 +127,12 @@ fn with_the_class_set_one_slow_query_to_a_server_that_answers_others_is_left_alo
 #[test]
 fn nobody_is_freed_while_paused() {
     let lab = Lab::new();
-    let (_frozen, agent) = (TcpListener::bind(TLS).unwrap(), lab.agent(&discovering(POLICY, "")));
+    let config = discovering("connect_timeout = 1\nreset_timeout = 3600", "");
+    let (_frozen, agent) = (TcpListener::bind(TLS).unwrap(), lab.agent(&config));
     agent.cli(&["pause"]);
-    let mut client = curl(&lab, &format!("https://{TLS}"), &[]);
+    let [mut client, _other] = two_curls(&lab, &[]);
     agent.await_address(TLS, "open");
-    sleep(ms(1_500));
+    sleep(ms(2_500));
     assert!(!client.has_ended());
     agent.cli(&["resume"]);
     assert_contains!(client.finish(), "abort");

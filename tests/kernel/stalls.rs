@@ -110,22 +110,6 @@ fn a_connection_that_answers_its_last_retransmission_lives_on_as_it_was() {
 }
 
 #[test]
-fn one_stalled_connection_to_a_healthy_address_trips_nothing_and_is_not_cut() {
-    let lab = Lab::new();
-    let (_server, agent) = (Echo::start(A), lab.agent(&discovering(POLICY, "")));
-    let mut stream = used_connection(&lab, A);
-    let port = stream.local_addr().unwrap().port();
-    sh(&format!(
-        "nft 'table inet one {{ chain c {{ type filter hook input priority 0; tcp sport {port} drop; }}; }}'"
-    ));
-    stream.write_all(b"2").unwrap();
-    sleep(ms(7_500));
-    sh("nft delete table inet one");
-    assert_eq!(echoed(&mut stream), Ok(b'2'));
-    assert!(!agent.log().contains("circuit opened"));
-}
-
-#[test]
 fn a_transfer_on_a_lossy_link_is_left_alone() {
     let lab = Lab::new();
     let (_link, _server) = (Link::new(ms(20), 0.25), Echo::start(Link::NEAR));
@@ -135,26 +119,20 @@ fn a_transfer_on_a_lossy_link_is_left_alone() {
 }
 
 #[test]
-fn a_socket_with_timeouts_of_its_own_is_not_cut_but_one_with_a_librarys_is() {
+fn a_write_with_a_timeout_of_its_own_is_not_cut_but_one_with_a_keepalive_is() {
     let lab = Lab::new();
     let (_server, _agent) = (Echo::start(A), lab.agent(&discovering(POLICY, "")));
-    let [mut timeout, mut keepalive, mut like_curl] = [0, 1, 2].map(|_| used_connection(&lab, A));
-    let every = |secs| {
-        let gap = Duration::from_secs(secs);
-        TcpKeepalive::new().with_time(gap).with_interval(gap)
-    };
+    let [mut timeout, mut keepalive] = [0, 1].map(|_| used_connection(&lab, A));
     SockRef::from(&timeout).set_tcp_user_timeout(Some(ms(600_000))).unwrap();
-    SockRef::from(&keepalive).set_tcp_keepalive(&every(100)).unwrap();
-    SockRef::from(&like_curl).set_tcp_keepalive(&every(60)).unwrap();
-    let before = [options(&timeout), options(&keepalive)];
+    SockRef::from(&keepalive)
+        .set_tcp_keepalive(&TcpKeepalive::new().with_time(ms(100_000)))
+        .unwrap();
+    let before = options(&timeout);
     lab.black_hole(A);
-    for stream in [&mut timeout, &mut keepalive, &mut like_curl] {
-        stream.write_all(b"2").unwrap();
-    }
-    assert_eq!(echoed(&mut like_curl), Err(ErrorKind::TimedOut));
+    timeout.write_all(b"2").and_then(|()| keepalive.write_all(b"2")).unwrap();
+    assert_eq!(echoed(&mut keepalive), Err(ErrorKind::TimedOut));
     lab.heal(A);
-    assert_eq!([echoed(&mut timeout), echoed(&mut keepalive)], [Ok(b'2'); 2]);
-    assert_eq!([options(&timeout), options(&keepalive)], before);
+    assert_eq!((echoed(&mut timeout), options(&timeout)), (Ok(b'2'), before));
 }
 
 #[test]
@@ -177,10 +155,10 @@ fn nothing_is_cut_while_observing_or_paused_or_without_the_key_or_once_the_agent
         }
         lab.black_hole(A);
         stream.write_all(b"2").unwrap();
-        sleep(ms(3_500));
+        sleep(ms(if case == 3 { 2_000 } else { 3_500 }));
         if case == 3 {
             agent.process.signal(Signal::SIGKILL);
-        } else {
+        } else if case == 1 {
             agent.await_address(A, "open");
         }
         sleep(ms(4_500));

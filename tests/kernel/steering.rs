@@ -24,7 +24,7 @@ fn after_the_first_lost_syn_clients_go_to_a_healthy_endpoint_and_later_come_back
     let lab = Lab::new();
     let spare = "192.0.2.12:8080";
     let _servers = [A, spare].map(Server::start);
-    let agent = lab.agent(&steering(&[A, B], "reset_timeout = 3600", &[spare]));
+    let agent = lab.agent(&steering(&[A, B, spare], "reset_timeout = 3600", &[]));
     assert_eq!(served_by(&lab, A), A);
     lab.black_hole(B);
     lab.fail(A, 1);
@@ -61,13 +61,13 @@ fn a_failure_counts_against_the_address_that_was_dialled_and_with_none_left_it_i
 }
 
 #[test]
-fn a_primary_that_resets_costs_one_connection() {
+fn an_endpoint_that_resets_costs_one_connection() {
     let lab = Lab::new();
-    let (_standby, agent) = (Server::start(B), lab.agent(&steering(&[A], "", &[B])));
+    let (_other, agent) = (Server::start(B), lab.agent(&steering(&[A, B], "", &[])));
     assert_eq!(lab.dial(A), Dial::Refused);
     agent.status();
     assert_eq!(served_by(&lab, A), B);
-    let _primary = Server::start(A);
+    let _first = Server::start(A);
     until("it is back", || served_by(&lab, A) == A);
 }
 

@@ -78,7 +78,7 @@ impl Layered {
         }
         if let Some(flag) = source.max_waits.iter().rfind(|flag| flag.host.is_none()) {
             layered.policy.max_wait = Some(flag.limit);
-            layered.origins.set("max_wait", Origin::Job);
+            layered.origins.set("max_wait", Origin::Flag);
         }
         Ok(layered)
     }

@@ -132,7 +132,11 @@ impl Failure {
         match self {
             Self::ResolverDown | Self::Local(_) | Self::Client(..) => Observation::Void,
             Self::Untrusted(_) | Self::Unwelcome(_) | Self::NoProtocol => Observation::Void,
-            Self::ConnectTimeout | Self::TlsTimeout | Self::Timeout | Self::Stalled => {
+            _ if self.is_unreachable() => {
+                let slow = matches!(self, Self::ConnectTimeout);
+                Observation::Fault(Fault::NoConnection { what: self.to_string().into(), slow })
+            }
+            Self::TlsTimeout | Self::Timeout | Self::Stalled => {
                 Observation::Fault(Fault::Timeout(self.to_string().into()))
             }
             _ => Observation::Fault(Fault::Network(self.to_string().into())),

@@ -92,7 +92,10 @@ impl Dials {
 
     /// The next dial between two times, in which a client is waiting and sending packets itself.
     pub fn within(&self, (from, until): (Time, Time), now: Time) -> Option<Dial> {
-        let due = self.last.map_or(from, |(began, _)| from.max(began + GAP));
+        // The kernel sent the last dial's SYN again after each whole second.
+        let last_syn =
+            |(began, ended): (Time, Time)| began + GAP * ended.since(began).as_secs() as u32;
+        let due = self.last.map_or(from, |last| from.max(last_syn(last) + GAP));
         let left = until.since(due.max(now));
         let is_patient = self.made.0.is_multiple_of(THREE_SYNS.1) && left >= GAP * 2;
         let lifetime = if is_patient { THREE_SYNS.0 } else { ONE_SYN };

@@ -190,6 +190,12 @@ impl Health {
         self.is_unverified = is_unverified;
     }
 
+    /// An endpoint that resolves to it has opened for want of a connection.
+    pub fn on_endpoint_unreachable(&mut self, now: Time) {
+        self.active = now;
+        self.dials.on_trouble(now);
+    }
+
     /// When time alone next changes the circuit, or the rule that follows from it.
     pub fn deadline(&self, now: Time) -> Option<Time> {
         let stale = self.stale_from().filter(|&from| now < from && from != Time::NEVER);
@@ -343,11 +349,11 @@ impl Health {
         (self.lost, self.silence, self.dial_failed) = Default::default();
     }
 
-    /// The next dial that is wanted and that the budget allows. It is wanted while the address
-    /// `is_steered_from`, and within the window `for_quorum`, whatever this record says.
+    /// The next dial that is wanted and that the budget allows. It is wanted while others'
+    /// plans depend on it, and within the window `for_quorum`, whatever this record says.
     pub fn next_dial(
         &self,
-        is_steered_from: bool,
+        is_depended_on: bool,
         for_quorum: Option<(Time, Time)>,
         now: Time,
     ) -> Option<Dial> {
@@ -358,7 +364,7 @@ impl Health {
         let is_in_trouble = (self.circuit.opened_at().is_some() && is_rechecked)
             || self.lost.is_some()
             || self.is_unverified
-            || is_steered_from;
+            || is_depended_on;
         let for_trouble = self.dials.next(self.active, now).filter(|_| is_in_trouble);
         let for_handshake = self.waiting_since().filter(|_| policy.recheck).map(|since| {
             (since + policy.cut_after().saturating_sub(HANDSHAKE_LEAD), since + policy.cut_after())

@@ -20,6 +20,11 @@ pub enum Fault {
     Network(Cow<'static, str>),
     /// A network error that kept the caller waiting.
     Timeout(Cow<'static, str>),
+    /// The proxy could make no connection. It is `slow` if that kept the caller waiting.
+    NoConnection {
+        what: Cow<'static, str>,
+        slow: bool,
+    },
     /// A client's handshake failed. It is `slow` if it kept the client waiting.
     Handshake {
         ending: Ending,
@@ -145,7 +150,11 @@ impl Fault {
     pub fn is_timeout(&self) -> bool {
         matches!(
             self,
-            Self::Timeout(_) | Self::Slow | Self::Stalled | Self::Handshake { slow: true, .. }
+            Self::Timeout(_)
+                | Self::Slow
+                | Self::Stalled
+                | Self::Handshake { slow: true, .. }
+                | Self::NoConnection { slow: true, .. }
         )
     }
 
@@ -153,7 +162,8 @@ impl Fault {
     pub fn status(&self) -> Option<u16> {
         match *self {
             Self::Network(_) | Self::Timeout(_) | Self::Handshake { .. } | Self::Slow => None,
-            Self::Stalled | Self::Silence | Self::NoProgress | Self::Reset => None,
+            Self::NoConnection { .. } | Self::Stalled | Self::Silence => None,
+            Self::NoProgress | Self::Reset => None,
             Self::Status { code, .. } => Some(code),
             // UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE and DATA_LOSS are the server's.
             Self::Grpc(2 | 4 | 13 | 14 | 15) => Some(500),

@@ -160,6 +160,11 @@ pub(super) fn on_rechecked(
     {
         health.on_dialled(ending, took, now);
     }
+    if let Some((Scope::Shared, Ending::Established, _)) = result {
+        for id in edits.tables.awaiting_recheck(at, now).collect::<Vec<_>>() {
+            edits.change_endpoint(id, now, |circuit| circuit.advance_trials(now));
+        }
+    }
 }
 
 /// A round of dials to a Service's backends has ended. Each counts as a probe of its backend.
@@ -299,10 +304,21 @@ pub(super) fn on_request_ended(
     {
         edits.note_failure(Target::Endpoint(id), fault.clone(), now);
     }
+    let mut has_tripped = false;
     edits.change_endpoint(id, now, |circuit| {
+        let was_closed = circuit.opened_at().is_none();
         circuit.on_successes(successes, now);
         circuit.on_outcome(stamp, &observation, now);
+        has_tripped = was_closed && circuit.opened_at().is_some();
     });
+    if has_tripped && matches!(observation, Observation::Fault(Fault::NoConnection { .. })) {
+        for at in edits.tables.addresses_of(id).to_vec() {
+            edits
+                .health(at, Scope::Shared)
+                .into_iter()
+                .for_each(|health| health.on_endpoint_unreachable(now));
+        }
+    }
 }
 
 /// Takes in the successes that were only counted. They open nothing, so nothing is touched.

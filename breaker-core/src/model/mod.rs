@@ -311,7 +311,10 @@ impl Model {
         self.rechecks.schedule(tables, at, now);
         let is_troubled =
             |health: &Health| health.circuit().opened_at().is_some() || health.lost().is_some();
-        _ = if scopes().any(is_troubled) || views().next().is_some() {
+        _ = if scopes().any(is_troubled)
+            || tables.awaiting_recheck(at, now).next().is_some()
+            || views().next().is_some()
+        {
             self.troubled.insert(at)
         } else {
             self.troubled.remove(&at)

@@ -85,9 +85,11 @@ fn wanted(tables: &Tables, at: SocketAddr, scope: Scope, now: Time) -> Option<Di
     // No client comes by an address that is steered from, so none could be its trial.
     let is_steered_from = health.circuit().opened_at().is_some()
         && steering::alternatives(tables, at, now).all().next().is_some();
+    let is_for_endpoint =
+        scope == Scope::Shared && tables.awaiting_recheck(at, now).next().is_some();
     let verdict = (scope == Scope::Shared).then(|| tables.quorum.verdict(address)).flatten();
     let for_quorum = verdict.map(|(_, reached)| (reached, reached + QUORUM_WINDOW));
-    health.next_dial(is_steered_from, for_quorum, now).filter(|_| {
+    health.next_dial(is_steered_from || is_for_endpoint, for_quorum, now).filter(|_| {
         enforcement(tables, Target::Address(at), scope).is_enforced()
             && !matches!(scope, Scope::Pod(pod) if is_in_rounds(pod))
     })

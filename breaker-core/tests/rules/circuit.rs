@@ -12,7 +12,7 @@ fn tripped(policy: Policy) -> Rig {
     rig
 }
 
-fn failed_probe(code: u16) -> Probe {
+fn failed_probe(code: u16) -> ProbeResult {
     ProbeResult::Failed(Fault::Status { code, retry_after: None })
 }
 
@@ -133,7 +133,7 @@ fn the_rate_rule_needs_enough_calls_and_forgets_old_ones() {
     rig.requests(9, &status(500));
     rig.wait(11.0);
     rig.counts.requests = 1000;
-    rig.model.sample_successes(&rig.counts, rig.now);
+    rig.model.sample(&rig.counts, rig.now);
     rig.wait(11.0);
     rig.requests(6, &OK);
     rig.requests(5, &status(500));

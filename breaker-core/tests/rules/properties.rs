@@ -221,7 +221,7 @@ fn with_callers(step: &Step, change: impl Fn(u64) -> u64) -> Step {
 }
 
 proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), cases: 1_000, failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), cases: 1_000, failure_persistence: None, max_shrink_time: 10_000, ..Config::default() })]
 
     #[test]
     fn a_caller_whose_attempts_would_succeed_is_never_refused_for_anothers_fault(
@@ -267,14 +267,19 @@ proptest! {
     #[test]
     fn at_most_one_trial_runs_at_a_time(policy in any_policy(), quorum in quorum(), steps in steps()) {
         let mut world = World::new(policy, quorum);
+        // Once the evidence is old, everybody is let by.
+        let mut let_by_until = Time(0);
         for step in &steps {
             world.take(step);
+            if world.shared_rule().stale_from.is_some_and(|from| from <= world.rig.now) {
+                let_by_until = world.rig.now;
+            }
             let running = |stamp: &Stamp, generation, limit| {
                 stamp.generation == generation && stamp.trial.is_some_and(|began| world.rig.now < began + secs(limit))
             };
             let shared = world.shared_rule().generation;
             prop_assert!(world.requests.iter().filter(|(_, stamp)| running(stamp, world.generation(), SLOT)).count() <= 1);
-            prop_assert!(world.handshakes.iter().filter(|it| it.scope == SHARED && running(&it.stamp, shared, 2.0)).count() <= 1 || world.shared_rule().stale_from.is_some_and(|from| from <= world.rig.now));
+            prop_assert!(world.handshakes.iter().filter(|it| it.scope == SHARED && it.started > let_by_until && running(&it.stamp, shared, 2.0)).count() <= 1);
         }
     }
 
@@ -301,7 +306,8 @@ proptest! {
         let mut world = World::new(Policy { recheck: true, ..policy }, quorum);
         world.rig.dials_end(Ending::TimedOut);
         let (mut earned, mut paused_since) = (0, None);
-        for (index, step) in steps.iter().enumerate() {
+        // A record that is made anew has a new budget.
+        for (index, step) in steps.iter().filter(|step| !matches!(step, Step::Resolve(_) | Step::ReplacePod(_))).enumerate() {
             if index % 10 == 9 {
                 world.take(&Step::Pause(pauses[index]));
                 paused_since = pauses[index].then(|| paused_since.unwrap_or(world.rig.now));
@@ -322,7 +328,7 @@ proptest! {
         prop_assert!(syns <= earned && world.rig.syns.iter().all(|&(at, ..)| at <= quiet_from));
         let mut last = std::collections::HashMap::new();
         for &(at, address, scope) in &world.rig.syns {
-            prop_assert!(last.insert((address, scope), at).is_none_or(|before| at.since(before) >= secs(0.79)));
+            prop_assert!(last.insert((address, scope), at).is_none_or(|before| at.since(before) >= secs(0.99)));
         }
     }
 
