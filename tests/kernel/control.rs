@@ -112,7 +112,7 @@ fn pause_stops_nothing_and_forgets_nothing() {
     let server = Server::start(A);
     let agent = lab.agent(&Lab::proxied(&[&server.url], "reset_timeout = 3600", ""));
     statuses(&["/status/500"; 3]);
-    assert_contains!(agent.cli(&["pause"]), "set admin.state_file");
+    agent.cli(&["pause"]);
     assert_eq!(
         (lab.dial(A), proxy_get("/").status, agent.metric("breaker_enforcing", &[])),
         (Dial::Connected, 200, 0.0)
@@ -160,4 +160,16 @@ fn the_log_can_be_json() {
     assert!(lines.iter().any(|line| line["circuit"] == A
         && line["to"] == "open"
         && line["reason"] == "forced open by an operator"));
+}
+
+#[test]
+fn a_pause_outlasts_a_crash_unless_the_state_file_is_turned_off() {
+    for (admin, lasts) in [("", true), ("state_file = 'off'", false)] {
+        let (lab, config) = (Lab::new(), Lab::direct(&[A], "", "") + "[admin]\n" + admin);
+        let mut agent = lab.agent(&config);
+        assert_eq!(agent.cli(&["pause"]).contains("set admin.state_file"), !lasts);
+        agent.process.signal(nix::sys::signal::Signal::SIGKILL);
+        agent.process.wait();
+        assert_eq!(lab.agent(&config).status()["mode"] == "paused", lasts);
+    }
 }

@@ -152,19 +152,19 @@ fn admin(
             "has no effect, since --socket or BREAKER_SOCKET overrides it",
         ));
     }
+    let socket =
+        source.socket.clone().or(in_file.unwrap_or(defaults.then(|| DEFAULT_SOCKET.into())));
+    // Whoever may make the socket may write beside it, and a pause must outlast a crash.
+    let beside_socket = socket.as_ref().map(|socket| socket.with_extension("state.json"));
     Ok(Admin {
         listen: get(&table.listen).map_or(defaults.then_some(DEFAULT_ADMIN), |listen| listen.0),
-        socket: source
-            .socket
-            .clone()
-            .or(in_file.unwrap_or(defaults.then(|| DEFAULT_SOCKET.into()))),
+        socket,
         socket_is_optional: !defaults && source.socket_is_inherited,
         token: token(source, table, warnings)?,
         // A job must not take up the holds of the agent whose config it borrows.
         state_file: get(&table.state_file)
-            .and_then(|file| file.0)
-            .filter(|_| defaults)
-            .map(|path| source.beside_file(&path)),
+            .map_or(beside_socket, |file| file.0.map(|path| source.beside_file(&path)))
+            .filter(|_| defaults),
         webhook: table
             .webhook
             .as_ref()

@@ -323,9 +323,12 @@ proptest! {
             prop_assert!(paused_since.zip(last).is_none_or(|(since, last)| last <= since + secs(3.0)));
         }
         world.rig.wait(1_200.0);
-        let (syns, quiet_from) = (world.rig.syns.len(), world.rig.now);
+        let quiet_from = world.rig.now;
         world.rig.wait(86_400.0);
-        prop_assert!(syns <= earned && world.rig.syns.iter().all(|&(at, ..)| at <= quiet_from));
+        prop_assert!(world.rig.syns.iter().all(|&(at, ..)| at <= quiet_from));
+        // The node's own dials, which confirm its pods' verdict, have a budget beside theirs.
+        let of_node = world.rig.syns.iter().filter(|&&(.., scope)| quorum.is_some() && scope == SHARED).count();
+        prop_assert!(of_node <= earned && world.rig.syns.len() - of_node <= earned);
         let mut last = std::collections::HashMap::new();
         for &(at, address, scope) in &world.rig.syns {
             prop_assert!(last.insert((address, scope), at).is_none_or(|before| at.since(before) >= secs(0.99)));

@@ -114,7 +114,7 @@ pub fn measure(report: &mut Report, only: &str) -> bool {
     }
     let lost = ["curl", PSQL].map(|client| {
         let lost = lost_while_steering(client, programs.path());
-        let what = format!("With `steer`, of 30 runs of {client} with a dead primary: lost");
+        let what = format!("With `steer`, of 30 runs of {client} with a dead endpoint: lost");
         report.alone(&what, "runs", vec![lost.into()], Target::AtMost(1.0));
         lost
     });
@@ -205,18 +205,14 @@ fn relay(at: &str, outage: Outage, began: Arc<OnceLock<Instant>>) {
     });
 }
 
-/// The primary is black-holed, and each run may take 2 s.
+/// The first of two endpoints is black-holed, and each run may take 2 s.
 fn lost_while_steering(client: &str, programs: &Path) -> u32 {
     let lab = Lab::new();
     let port = if client == PSQL { 5432 } else { 80 };
     let [primary, standby] = [FIRST, SECOND].map(|host| format!("{host}:{port}"));
     lab.write("hosts", format!("{FIRST} {ORIGIN}\n"));
     let _server = clients::serve(&lab, client, &standby, programs);
-    let _agent = lab.agent(&Lab::direct(
-        &[&primary],
-        "",
-        &format!("steer = true\nfallback = ['{standby}']"),
-    ));
+    let _agent = lab.agent(&Lab::direct(&[&primary, &standby], "", "steer = true"));
     lab.black_hole(&primary);
     let fails = |_: &u32| {
         let mut env = lab.guarded("timeout");
