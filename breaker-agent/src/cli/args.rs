@@ -353,7 +353,6 @@ impl Global {
                 && environment.get("BREAKER_SOCKET").is_some(),
             never_refuse: Vec::new(),
             max_waits: Vec::new(),
-            mirrors: Vec::new(),
             mode,
             environment,
         })

@@ -9,7 +9,6 @@ mod forward_proxy;
 mod keys;
 mod lint;
 mod location;
-mod mirror;
 mod origins;
 mod policy;
 mod raw;
@@ -35,7 +34,6 @@ pub use environment::Environment;
 use hyper::{HeaderMap, Method, StatusCode};
 pub use keys::{policy_json, policy_text};
 pub use location::{Host, Location, Scheme, redact};
-pub use mirror::{Mirror, Tool};
 pub use origins::Origins;
 pub use policy::Layered;
 pub use trust::{Trust, crypto};
@@ -64,7 +62,6 @@ pub struct Source {
     /// These are added to the file's.
     pub never_refuse: Vec<HostPattern>,
     pub max_waits: Vec<MaxWait>,
-    pub mirrors: Vec<Mirror>,
     /// `socket` is from the environment, where it may have been meant for another agent.
     pub socket_is_inherited: bool,
 }
@@ -105,10 +102,6 @@ pub struct Upstream {
     pub name: String,
     /// With port 0, the kernel chooses one.
     pub listen: Option<SocketAddr>,
-    /// Set if it comes from `--mirror`.
-    pub mirror_of: Option<Tool>,
-    /// What the clients' paths begin with: nothing, or the first endpoint's own path.
-    pub mount: String,
     /// The default pool, then the fallback pool.
     pub endpoints: Vec<Endpoint>,
     pub min_pool_size: usize,

@@ -48,7 +48,7 @@ fn build(
         // Whoever has switched it on in one place is not overruled from the other.
         observe_only: in_environment.is_some_and(|(_, on)| on)
             || get(&file.circuit_breaker.observe_only) == Some(true),
-        kernel: kernel(source, &file.kernel, upstreams.len() == source.mirrors.len(), warnings),
+        kernel: kernel(source, &file.kernel, upstreams.is_empty(), warnings),
         kubernetes: kubernetes(&file.kubernetes),
         admin: admin(source, &file.admin, warnings)?,
         limits: limits(&file.limits),

@@ -98,18 +98,6 @@ pub fn resolve(
         );
         upstreams.push(Arc::new(upstream));
     }
-    for mirror in &source.mirrors {
-        let name = mirror.tool.name();
-        let problem = |why: String| Problem::anywhere(format!("--mirror {name}: {why}"));
-        if upstreams.iter().any(|upstream| upstream.name.eq_ignore_ascii_case(name)) {
-            return Err(problem(
-                "an upstream has this name already; give all its URLs in one place".into(),
-            ));
-        }
-        let mut upstream = mirror.upstream(&source.environment, global).map_err(problem)?;
-        add_forward_proxy(&mut upstream).map_err(|why| problem(why.into()))?;
-        upstreams.push(Arc::new(upstream));
-    }
     upstreams.sort_by(|a, b| a.name.cmp(&b.name));
     for key in unused.into_iter().take(lint::MAX_WARNINGS) {
         let hint = nearest(key.get_ref(), upstreams.iter().map(|upstream| upstream.name.as_str()))
@@ -218,8 +206,6 @@ fn build(
     Ok(Upstream {
         name: name.to_owned(),
         listen: get(&table.listen),
-        mirror_of: None,
-        mount: String::new(),
         endpoints: with_policies(locations, draft, global)?,
         min_pool_size: get(&table.min_pool_size).map_or(1, |count| count.0 as usize),
         retries: get(&table.retries).map_or(1, |count| count.0 as usize),

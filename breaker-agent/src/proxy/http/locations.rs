@@ -15,7 +15,7 @@ pub fn are_in(headers: &HeaderMap) -> bool {
     headers.keys().any(|name| [LOCATION, CONTENT_LOCATION, LINK].contains(name))
 }
 
-/// `proxy` is the host that the client called us by, and the path that stands for the endpoint's.
+/// `proxy` is the host that the client called us by.
 pub fn rewrite(headers: &mut HeaderMap, endpoint: &Location, proxy: &str) {
     let one = |target: &str| rewrite_location(target, endpoint, proxy);
     for (name, value) in headers.iter_mut() {
@@ -80,7 +80,7 @@ pub fn rewrite_location(location: &str, endpoint: &Location, proxy: &str) -> Opt
         .strip_prefix(&endpoint.base)
         .filter(|rest| rest.is_empty() || rest.starts_with(['/', '?', '#']));
     match rest {
-        Some(_) if !absolute && endpoint.base.is_empty() && !proxy.contains('/') => None,
+        Some(_) if !absolute && endpoint.base.is_empty() => None,
         Some(rest) => {
             Some(format!("http://{proxy}{}{rest}", if rest.starts_with('/') { "" } else { "/" }))
         }

@@ -71,11 +71,7 @@ pub fn deliver(
     if locations::are_in(head) {
         let port = client.port.address.to_string();
         let proxy = outbound.host.as_ref().and_then(|host| host.to_str().ok()).unwrap_or(&port);
-        locations::rewrite(
-            head,
-            &endpoint.connector.location,
-            &[proxy, &outbound.upstream.mount].concat(),
-        );
+        locations::rewrite(head, &endpoint.connector.location, proxy);
         if let Some(path) = locations::follow_up(head, proxy, outbound.path.path()) {
             let lifetime = if status.is_redirection() { AFTER_REDIRECT } else { AFTER_CREATION };
             upstream.affinity.remember(&path, (endpoint.id, connection.address), lifetime);

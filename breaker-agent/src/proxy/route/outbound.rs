@@ -116,14 +116,11 @@ impl<'a> Outbound<'a> {
         });
         headers::append(&mut headers, header::VIA, &via, ", ");
         headers::append(&mut headers, FORWARDED_FOR, &client.peer, ", ");
-        // A mirror would build its links from these, and lockfiles would keep our passing port.
-        if upstream.mirror_of.is_none() {
-            headers.insert(FORWARDED_PROTO, HeaderValue::from_static("http"));
-            match &host {
-                Some(host) => headers.insert(FORWARDED_HOST, host.clone()),
-                None => headers.remove(FORWARDED_HOST),
-            };
-        }
+        headers.insert(FORWARDED_PROTO, HeaderValue::from_static("http"));
+        match &host {
+            Some(host) => headers.insert(FORWARDED_HOST, host.clone()),
+            None => headers.remove(FORWARDED_HOST),
+        };
         let body = RequestBody::new(body, &client.activity.meter);
         let is_stream = body.is_some() && headers::is_endless(&headers);
         let stall_timeout = (!is_stream).then_some(client.limits.stall_timeout);
@@ -188,9 +185,9 @@ impl<'a> Outbound<'a> {
         *request.headers_mut() = self.headers.clone();
         endpoint.withhold_credentials(request.headers_mut());
         let (base, path) = (&endpoint.connector.location.base, self.path.as_str());
-        let target = match paths::at_endpoint(self.upstream, base, path, &self.headers) {
-            (base, rest) if path == "*" || (base.is_empty() && rest == path) => self.path.clone(),
-            (base, rest) => format!("{base}{rest}")
+        let target = match paths::after_base(self.upstream, path, &self.headers) {
+            rest if path == "*" || (base.is_empty() && rest == path) => self.path.clone(),
+            rest => format!("{base}{rest}")
                 .try_into()
                 .map_err(|_| Failure::Client(StatusCode::URI_TOO_LONG, "the path is too long"))?,
         };
