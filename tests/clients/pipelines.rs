@@ -10,10 +10,10 @@ use nix::sys::signal::Signal;
 
 const FIRST: &str = "192.0.2.10:80";
 const SITES: [&str; 2] = ["http://a.example.com/one", "http://b.example.com/repo/two"];
-/// It wants `ci:p/a&ss`, or the Bearer token `token`.
+/// It wants `ci:p&a=ss`, or the Bearer token `token`.
 const PRIVATE: &str = "c.example.com/private";
 
-/// Adds Go's, Maven's and conda's packages to the registry.
+/// Adds Go's, Maven's and conda's packages to the registry, and what Yarn and uv need of an index.
 const MORE_PACKAGES: &str = r#"
 mkdir -p example.com/demo@v1.0.0 www/example.com/demo/@v www/com/example/demo/1 www/main/noarch info
 echo 'module example.com/demo' | tee example.com/demo@v1.0.0/go.mod > www/example.com/demo/@v/v1.0.0.mod
@@ -30,6 +30,8 @@ echo "{$record}" > info/index.json; echo demo.py > info/files
 tar -cjf www/main/noarch/demo-1-0.tar.bz2 info demo.py
 echo "{\"packages\": {\"demo-1-0.tar.bz2\": {$record}}}" > www/main/noarch/repodata.json
 
+sum=$(sha1sum www/demo/-/demo-1.0.0.tgz | cut -c1-40)
+sed -i "s/\"tarball\"/\"shasum\": \"$sum\", &/" www/demo/index.html
 echo '<!doctype html><a href="../../files/demo-1.0-py3-none-any.whl">demo-1.0-py3-none-any.whl</a>' > www/simple/demo/index.html
 "#;
 
@@ -84,7 +86,7 @@ impl Mirrors {
         let dying = format!("if (-f {dead:?}) {{ return 503; }}");
         let first = lab.nginx(FIRST, &(common.to_owned() + &server(FIRST, SITES[0], &dying)));
         let login = "add_header WWW-Authenticate 'Basic realm=\"private\"' always;
-            if ($http_authorization !~ '^(Basic Y2k6cC9hJnNz|Bearer token)$') { return 401; }";
+            if ($http_authorization !~ '^(Basic Y2k6cCZhPXNz|Bearer token)$') { return 401; }";
         let at = "192.0.2.11:80";
         let others = [common.into(), server(at, SITES[1], ""), server(at, PRIVATE, login)];
         Self { first, _others: lab.nginx(at, &others.concat()), lab }
@@ -101,8 +103,10 @@ impl Mirrors {
         );
         let mut command = lab.guarded("env");
         command.arg("-i").arg(format!("PATH={}:{}", variable("PATH"), variable("TOOLS")));
-        command
-            .args(["NPM_11", "YARN_1", "YARN_4"].map(|name| format!("{name}={}", variable(name))));
+        command.args(
+            ["NPM_11", "CLASSIC_YARN", "MODERN_YARN"]
+                .map(|name| format!("{name}={}", variable(name))),
+        );
         command
             .arg(concat!("CARGO=", env!("CARGO")))
             .arg(format!("AGENT={}", lab.binary.display()));
@@ -118,7 +122,7 @@ impl Mirrors {
         self.lab.write("script", tool.script);
         let urls = Vec::from_iter(sites.iter().map(|site| tool.url.replace("SITE", site)));
         self.job(&format!(
-            "export TOKEN='p/a&ss'
+            "export TOKEN='p&a=ss'
              $AGENT exec --retry 1 --mirror '{}={}' -- sh -ec '{before} find . -mindepth 1 -delete; . ../script'",
             tool.name,
             urls.join(",")
@@ -204,14 +208,19 @@ fn pnpm_installs() {
 
 #[test]
 fn yarn_1_installs() {
-    works_with_an_npm_mirror("export npm_config_registry=$URL", "node $YARN_1 install");
+    works_with_mirrors(Tool {
+        name: "yarn",
+        url: "SITE/",
+        by_hand: "export npm_config_registry=$URL",
+        script: &format!("{PACKAGE_JSON}; node $CLASSIC_YARN install"),
+    });
 }
 
 #[test]
 fn yarn_4_installs() {
     works_with_an_npm_mirror(
         "export YARN_NPM_REGISTRY_SERVER=$URL YARN_UNSAFE_HTTP_WHITELIST=a.example.com",
-        "touch yarn.lock; node $YARN_4 install",
+        "touch yarn.lock; node $MODERN_YARN install",
     );
 }
 

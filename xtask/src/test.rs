@@ -137,7 +137,10 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         suite("kubernetes", "1", &agent, &variables)?;
     }
     if all || packages {
-        setup::packages(sh, &["binutils", "git", "npm", "skopeo", "systemd"])?;
+        setup::packages(
+            sh,
+            &["binutils", "busybox-static", "git", "nginx-light", "npm", "skopeo", "systemd"],
+        )?;
         dist::build(sh, &host)?;
         let installed = dist::install_from_git(sh)?;
         suite("packages", "2", &installed, &[format!("DIST={}", dist::folder().display())])?;
@@ -166,7 +169,7 @@ fn package_managers(sh: &Shell) -> Result<Vec<String>> {
     Ok(vec![
         format!("TOOLS={conda}/bin:{modules}/.bin"),
         format!("NPM_11={modules}/npm/bin/npm-cli.js"),
-        format!("YARN_1={modules}/yarn/bin/yarn.js"),
-        format!("YARN_4={modules}/@yarnpkg/cli-dist/bin/yarn.js"),
+        format!("CLASSIC_YARN={modules}/yarn/bin/yarn.js"),
+        format!("MODERN_YARN={modules}/@yarnpkg/cli-dist/bin/yarn.js"),
     ])
 }

@@ -13,6 +13,7 @@ use super::{
 use crate::config::{Environment, Scheme};
 
 const GLOBAL_CONFIG: &str = "npm_config_globalconfig";
+const USER_CONFIG: &str = "npm_config_userconfig";
 const REPLACE_HOST: &str = "npm_config_replace_registry_host";
 const PLAIN_HTTP_HOSTS: &str = "YARN_UNSAFE_HTTP_WHITELIST";
 const LOCKFILES: [&str; 2] = ["package-lock.json", "npm-shrinkwrap.json"];
@@ -31,28 +32,60 @@ pub fn set_up(
     let get = |name: &str| environment.get(name).or(environment.get(&name.to_uppercase()));
 
     // Yarn 1, and pnpm before version 11, read npm's variable.
-    settings.set("npm_config_registry", &npm.mirror().url);
-    settings.set("pnpm_config_registry", &pnpm.url);
+    settings.set("npm_config_registry", registry(npm.mirror()));
+    settings.set("pnpm_config_registry", registry(pnpm));
     set_up_yarn(settings, yarn, environment);
     if let (None, Some(locked)) = (get(REPLACE_HOST), locked_mirror(npm)) {
         settings.set(REPLACE_HOST, locked);
     }
 
-    // npm sends a URL's credentials for metadata, but not for tarballs. The key that covers both has
-    // slashes in it, and `sh` drops a variable with such a name.
-    let keys = [npm.mirror(), pnpm].into_iter().filter_map(|mirror| {
-        let (place, pair) = (&mirror.location, mirror.encoded_credentials()?);
-        Some(format!("\n//{}{}/:_auth=\"{pair}\"\n", place.authority, place.base))
-    });
-    let keys: String = keys.collect();
+    let keys: String = [npm.mirror(), pnpm].into_iter().filter_map(login).collect();
     if !keys.is_empty() {
         let usual = || Some(installation_of("node", environment)?.join("etc/npmrc"));
-        let global = get(GLOBAL_CONFIG).map(PathBuf::from).or_else(usual);
-        let text = global.and_then(|file| fs::read_to_string(file).ok()).unwrap_or_default();
-        let copy = settings.path("npmrc")?;
-        fs::write(&copy, text + &keys)?;
-        settings.set(GLOBAL_CONFIG, copy.to_string_lossy());
+        let original = get(GLOBAL_CONFIG).map(PathBuf::from).or_else(usual);
+        extend_config(settings, GLOBAL_CONFIG, original, &keys)?;
     }
+    // Yarn 1 lets a variable name only the user's own file. A copy of that hides what the job itself
+    // adds to the original, so it is made only where Yarn is asked for by name.
+    if let Some(keys) = own(Tool::Yarn).and_then(|_| login(npm.mirror())) {
+        let usual = || Some(PathBuf::from(environment.get("HOME")?).join(".npmrc"));
+        let original = get(USER_CONFIG).map(PathBuf::from).or_else(usual);
+        let always = format!("{}:always-auth=true\n", key_of(npm.mirror()));
+        extend_config(settings, USER_CONFIG, original, &(keys + &always))?;
+    }
+    Ok(())
+}
+
+/// Its URL without credentials. npm would not send those for tarballs, and pnpm would print them.
+fn registry(mirror: &Mirror) -> String {
+    if mirror.location.authorization.is_some() {
+        mirror.plain_url() + "/"
+    } else {
+        mirror.url.clone()
+    }
+}
+
+/// What begins the name of each setting that is for this registry alone.
+fn key_of(mirror: &Mirror) -> String {
+    format!("//{}{}/", mirror.location.authority, mirror.location.base)
+}
+
+/// The line of an `.npmrc` with its credentials. As a variable, `sh` would drop it for its slashes.
+fn login(mirror: &Mirror) -> Option<String> {
+    Some(format!("\n{}:_auth=\"{}\"\n", key_of(mirror), mirror.encoded_credentials()?))
+}
+
+/// Points `variable` at a copy of the `original` file, with more `lines`.
+fn extend_config(
+    settings: &mut Settings,
+    variable: &str,
+    original: Option<PathBuf>,
+    lines: &str,
+) -> io::Result<()> {
+    let text = original.and_then(|file| fs::read_to_string(file).ok()).unwrap_or_default();
+    let copy = settings.path(variable)?;
+    fs::write(&copy, text + lines)?;
+    settings.set(variable, copy.to_string_lossy());
     Ok(())
 }
 
