@@ -28,10 +28,12 @@ sha1sum $pom | cut -c1-40 > $pom.sha1
 record='"name": "demo", "version": "1", "build": "0", "build_number": 0, "depends": [], "subdir": "noarch"'
 echo "{$record}" > info/index.json; echo demo.py > info/files
 tar -cjf www/main/noarch/demo-1-0.tar.bz2 info demo.py
-echo "{\"packages\": {\"demo-1-0.tar.bz2\": {$record}}}" > www/main/noarch/repodata.json
+size=$(stat -c %s www/main/noarch/demo-1-0.tar.bz2)
+echo "{\"packages\": {\"demo-1-0.tar.bz2\": {$record, \"size\": $size}}}" > www/main/noarch/repodata.json
 
 sum=$(sha1sum www/demo/-/demo-1.0.0.tgz | cut -c1-40)
 sed -i "s/\"tarball\"/\"shasum\": \"$sum\", &/" www/demo/index.html
+sed -i 's/"versions"/"time": {"1.0.0": "2020-01-01T00:00:00Z"}, &/' www/demo/index.html
 echo '<!doctype html><a href="../../files/demo-1.0-py3-none-any.whl">demo-1.0-py3-none-any.whl</a>' > www/simple/demo/index.html
 "#;
 
