@@ -110,7 +110,7 @@ fn a_step_can_end_the_guard_and_read_the_report() {
     let (log, summary) =
         github_job(&lab, true, &[], "$BREAKER_FINISH; grep outage $BREAKER_REPORT");
     assert_eq!(
-        (log.trim(), summary.matches("No upstream failed").count()),
+        (log.trim(), summary.matches("No failure was seen").count()),
         ("\"outage\": false,", 1)
     );
 }
@@ -172,7 +172,7 @@ fn a_private_release_is_read_with_the_token() {
     let _api = lab.nginx(at, &format!("server {{ listen {at}; root {root:?}; {login} }}"));
     assert_contains!(
         github_job(&lab, true, &[("token", "secret")], "true").1,
-        "No upstream failed"
+        "No failure was seen"
     );
     assert_contains!(github_job(&lab, true, &[("token", "other")], "true").0, "not be installed");
 }
