@@ -35,14 +35,17 @@ fn has_its_extras(prefix: &Path) {
     }
 }
 
+/// This root has no libc or shell of its own, and a slim image's dpkg would leave the man pages out.
+fn dpkg(root: &Path, action: &str) {
+    sh(&format!(
+        "dpkg --root {root:?} --log /dev/null --force-depends --force-script-chrootless --path-include '*' {action}"
+    ));
+}
+
 fn install_deb(lab: &Lab) -> PathBuf {
     let root = lab.path("root");
     lab.write("root/var/lib/dpkg/status", "");
-    // This root has no libc or shell of its own, and a slim image's dpkg would leave the man pages out.
-    sh(&format!(
-        "dpkg --root {root:?} --log /dev/null --force-depends --force-script-chrootless --path-include '*' --install {}/*_{ARCHITECTURE}.deb",
-        variable("DIST")
-    ));
+    dpkg(&root, &format!("--install {}/*_{ARCHITECTURE}.deb", variable("DIST")));
     root
 }
 
@@ -54,6 +57,26 @@ fn the_deb_runs_the_main_job() {
     runs_the_main_job(&lab, &prefix.join("bin/breaker-agent"));
     let plugin = prefix.join("bin/kubectl-breaker");
     assert_contains!(sh(&format!("{plugin:?} --help")), "kubectl breaker status");
+}
+
+#[test]
+fn lintian_finds_no_fault_in_the_deb() {
+    sh(&format!(
+        "lintian --allow-root --fail-on error,warning {}/*_{ARCHITECTURE}.deb",
+        variable("DIST")
+    ));
+}
+
+#[test]
+fn the_agents_state_outlasts_a_removal_but_not_a_purge() {
+    let lab = Lab::new();
+    let root = install_deb(&lab);
+    let state = lab.write("root/var/lib/private/breaker/state.json", "{}");
+    std::os::unix::fs::symlink("private/breaker", root.join("var/lib/breaker")).unwrap();
+    dpkg(&root, "--remove breaker-agent");
+    assert!(state.exists());
+    dpkg(&root, "--purge breaker-agent");
+    assert_eq!(sh(&format!("find {root:?} -name '*breaker*'")), "");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::{
-    image,
+    deb, image,
     portable::{self, Architecture},
     root, sbom, setup, target_dir,
 };
@@ -41,25 +41,12 @@ fn package(sh: &Shell, architecture: Architecture, output: &Path) -> Result<()> 
     let stage = sh.create_temp_dir()?;
     let stage = stage.path();
     fill(sh, &portable::agent(sh, architecture)?, &stage.join("usr"))?;
-    let control = sh
-        .read_file("deploy/debian/control")?
-        .replace("@VERSION@", VERSION)
-        .replace("@ARCHITECTURE@", architecture.name())
-        .replace("@LIBC@", portable::GLIBC);
-    sh.write_file(stage.join("DEBIAN/control"), control)?;
-    sh.write_file(stage.join("DEBIAN/conffiles"), "/etc/breaker/breaker.toml\n")?;
-    for script in ["postinst", "prerm", "postrm"] {
-        cmd!(sh, "install deploy/debian/{script} {stage}/DEBIAN").quiet().run()?;
-    }
-    copy(sh, "deploy/systemd/breaker.toml".as_ref(), &stage.join("etc/breaker"))?;
     cmd!(sh, "chmod -R u=rwX,go=rX {stage}").quiet().run()?;
-
     let name = format!("breaker-agent-{VERSION}-linux-{}", architecture.name());
     let tarball = output.join(format!("{name}.tar.gz"));
     cmd!(sh, "tar -C {stage} --owner=0 --group=0 --transform s,^usr,{name}, -czf {tarball} usr")
         .run()?;
-    // Ubuntu's default is zstd, which Debian 11 cannot unpack.
-    Ok(cmd!(sh, "dpkg-deb -Zxz --root-owner-group --build {stage} {output}").run()?)
+    deb::build(sh, stage, architecture, output)
 }
 
 fn fill(sh: &Shell, binary: &Path, prefix: &Path) -> Result<()> {
@@ -76,6 +63,7 @@ fn fill(sh: &Shell, binary: &Path, prefix: &Path) -> Result<()> {
     let pages = sh.create_dir(prefix.join("share/man/man1"))?;
     cmd!(sh, "{binary} man {pages}").quiet().run()?;
     cmd!(sh, "gzip -9nr {pages}").quiet().run()?;
+    std::os::unix::fs::symlink("breaker-agent.1.gz", pages.join("kubectl-breaker.1.gz"))?;
     for (shell, path) in COMPLETIONS {
         sh.write_file(prefix.join(path), cmd!(sh, "{binary} completions {shell}").read()? + "\n")?;
     }

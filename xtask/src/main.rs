@@ -1,5 +1,6 @@
 //! Set-up, build, test, demo, benchmark and packaging. Each task installs what it needs.
 
+mod deb;
 mod debian;
 mod dist;
 mod ebpf;
