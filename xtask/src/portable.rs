@@ -12,6 +12,7 @@ use crate::{ebpf, setup, target_dir};
 
 /// That of RHEL 8 and Debian 10, and older than Ubuntu 20.04's.
 pub const GLIBC: &str = "2.28";
+const PROFILE: &str = "release-lto";
 const TOOLS: [&str; 2] = ["cargo-zigbuild==0.24.1", "ziglang==0.17.1"];
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -45,11 +46,11 @@ impl Architecture {
     }
 }
 
-/// The release binary.
+/// The binary that a release ships.
 pub fn agent(sh: &Shell, architecture: Architecture) -> Result<PathBuf> {
     ebpf::refresh(sh)?;
-    cargo(sh, architecture)?.args(["--release", "--package", "breaker-agent"]).run()?;
-    Ok(target_dir().join(architecture.triple()).join("release/breaker-agent"))
+    cargo(sh, architecture)?.args(["--profile", PROFILE, "--package", "breaker-agent"]).run()?;
+    Ok(target_dir().join(architecture.triple()).join(PROFILE).join("breaker-agent"))
 }
 
 /// `cargo build`, for that architecture.
