@@ -1,4 +1,4 @@
-# `cargo xtask dist` makes every file. This only checks them and uploads them.
+# `cargo xtask dist` makes every file. This runs the tests, and only then uploads the files.
 name: Release
 on:
   push:
@@ -16,7 +16,9 @@ jobs:
       - name: The tag names the version
         run: grep -qx "version = \"${GITHUB_REF_NAME#v}\"" Cargo.toml
       - run: cargo xtask lint --advisories
-      - run: cargo xtask test --packages
+      - run: cargo xtask test
+      # The other suites need Debian, or hybrid cgroups. `.ci/run` runs them.
+      - run: cargo xtask test --clients --monitoring --packages
       - run: cargo xtask dist
       - name: Upload
         env:
