@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::{
@@ -22,6 +22,15 @@ pub struct Boot {
     /// The tests that need what this kernel lacks: XDP's helpers, MPTCP, or reading a socket's timeouts.
     lacks: &'static [&'static str],
 }
+
+impl Boot {
+    fn skips(&self) -> Vec<&'static str> {
+        [&[TOO_SLOW], self.lacks].concat()
+    }
+}
+
+/// These dial thousands of addresses, which takes too long under emulation.
+const TOO_SLOW: &str = "scan::";
 
 const LINUX_6_1: Boot = Boot {
     name: "linux-6.1",
@@ -83,6 +92,32 @@ const USERLAND: [&str; 7] =
 const MODULES: [&str; 6] =
     ["veth", "nf_tables", "nft_reject_inet", "nft_quota", "crc32c_generic", "tcp_diag"];
 
+/// Fails if a list above names a test that is no longer there. The test harness takes a filter that
+/// matches nothing without complaint, so a renamed test would silently stop running in QEMU.
+pub fn check_lists(sh: &Shell) -> Result<()> {
+    let binary = qemu::test_binary(cmd!(sh, "cargo build --quiet --locked --workspace"), "kernel")?;
+    let listing = cmd!(sh, "{binary} --list --format terse").read()?;
+    let tests = Vec::from_iter(listing.lines().filter_map(|line| line.strip_suffix(": test")));
+    let lacked = AMD64.iter().chain(ARM64).flat_map(|boot| boot.lacks);
+    check_filters(SUITES.iter().chain(lacked).chain([&TOO_SLOW]).copied(), &tests)
+}
+
+fn check_filters<'a>(filters: impl IntoIterator<Item = &'a str>, tests: &[&str]) -> Result<()> {
+    for filter in filters {
+        let count = tests.iter().filter(|test| test.contains(filter)).count();
+        ensure!(count > 0, "no kernel test matches {filter}; correct its list in {}", file!());
+        if count > 1 && !filter.ends_with("::") {
+            eprintln!("warning: {count} tests match {filter}, so list each in {}", file!());
+        }
+    }
+    Ok(())
+}
+
+/// For each of these machines, a line that names the listed tests which it leaves out.
+pub fn skipped_on(boots: &[Boot]) -> impl Iterator<Item = String> {
+    boots.iter().map(|boot| format!("on {}: {}", boot.name, boot.skips().join(" ")))
+}
+
 /// `image` is the container image's tree, which has to be enough for the agent to start.
 pub fn run(sh: &Shell, boots: &[Boot], image: &Path, filters: &[String]) -> Result<()> {
     setup::packages(sh, &["cpio", "kmod", "xz-utils"])?;
@@ -116,12 +151,12 @@ fn prepare(sh: &Shell, boot: &Boot, image: &Path, filters: &str) -> Result<Machi
         cmd!(sh, "install -D {from} {stage}/{to}").quiet().run()?;
     }
     let setting = if boot.two_capabilities { "BREAKER_TEST_TWO_CAPABILITIES=1" } else { "" };
-    let skipped: String = boot.lacks.iter().map(|test| format!("--skip {test} ")).collect();
+    let skipped: String = boot.skips().iter().map(|test| format!("--skip {test} ")).collect();
     sh.write_file(
         stage.join("command"),
         format!(
             "chroot /image /usr/bin/breaker-agent --version && \
-             {setting} exec /lab/deps/kernel --test-threads 2 --skip scan:: {skipped}{filters}"
+             {setting} exec /lab/deps/kernel --test-threads 2 {skipped}{filters}"
         ),
     )?;
 
@@ -162,4 +197,17 @@ fn add_modules(sh: &Shell, kernel: &Path, release: &str, stage: &Path) -> Result
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_filter_that_matches_no_test_is_named() {
+        let tests = ["xdp::a_syn_is_reset", "xdp::a_syn_passes"];
+        check_filters(["xdp::", "xdp::a_syn_is"], &tests).unwrap();
+        let error = check_filters(["xdp::", "xdp::an_ack"], &tests).unwrap_err();
+        assert!(error.to_string().contains("xdp::an_ack"));
+    }
 }

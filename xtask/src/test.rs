@@ -1,6 +1,6 @@
 //! Runs the tests. The default is quick; suites that need big outside programs have flags.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
@@ -41,7 +41,7 @@ pub struct Options {
     /// The default tests, and every suite above
     #[arg(long)]
     all: bool,
-    /// With --all, leave out a suite in QEMU if its files are as when it last passed
+    /// With --all, leave out a suite in QEMU if its inputs are as when it last passed
     #[arg(long, requires = "all")]
     changed: bool,
     /// Run only the tests whose names contain one of these
@@ -54,6 +54,8 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     let host = [Architecture::HOST];
     setup::packages(sh, setup::LAB)?;
     let agent = build_debug(sh)?;
+    kernels::check_lists(sh)?;
+    let mut skipped = Vec::new();
     let suite = |name: &str, threads: &str, agent: &Path, variables: &[String]| -> Result<()> {
         let runner = [
             setup::as_root(),
@@ -74,7 +76,8 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
             || arm64
             || machine)
     {
-        cmd!(sh, "cargo test --locked --workspace --lib --test rules --test cli --test imports -- {filters...}")
+        let plain = plain_suites(sh)?;
+        cmd!(sh, "cargo test --locked --workspace --lib --bins {plain...} -- {filters...}")
             .run()?;
         suite("kernel", THREADS, &agent, &[])?;
     }
@@ -104,9 +107,11 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         suite("monitoring", "2", &agent, &[])?;
     }
     if all || kernels {
-        passed::KERNELS.run(sh, changed && !kernels, filters.is_empty(), || {
+        let left_out = passed::KERNELS.run(sh, changed && !kernels, filters.is_empty(), || {
+            skipped.extend(kernels::skipped_on(kernels::AMD64));
             kernels::run(sh, kernels::AMD64, &image::unpacked(sh, Architecture::Amd64)?, filters)
         })?;
+        skipped.extend(left_out);
     }
     if all || kubernetes {
         setup::packages(
@@ -139,25 +144,50 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     if all || packages {
         setup::packages(
             sh,
-            &["binutils", "busybox-static", "git", "nginx-light", "npm", "skopeo", "systemd"],
+            &[
+                "binutils",
+                "busybox-static",
+                "git",
+                "lintian",
+                "nginx-light",
+                "npm",
+                "skopeo",
+                "systemd",
+            ],
         )?;
         dist::build(sh, &host)?;
         let installed = dist::install_from_git(sh)?;
         suite("packages", "2", &installed, &[format!("DIST={}", dist::folder().display())])?;
     }
     if all || machine {
-        passed::MACHINE.run(sh, changed && !machine, filters.is_empty(), || {
+        let left_out = passed::MACHINE.run(sh, changed && !machine, filters.is_empty(), || {
             dist::build(sh, &[Architecture::Amd64])?;
             machine::run(sh, filters)
         })?;
+        skipped.extend(left_out);
     }
     if all || arm64 {
-        passed::ARM64.run(sh, changed && !arm64, filters.is_empty(), || {
+        let left_out = passed::ARM64.run(sh, changed && !arm64, filters.is_empty(), || {
+            skipped.extend(kernels::skipped_on(kernels::ARM64));
             dist::build(sh, &Architecture::ALL)?;
             kernels::run(sh, kernels::ARM64, &image::unpacked(sh, Architecture::Arm64)?, filters)
         })?;
+        skipped.extend(left_out);
     }
+    skipped.iter().for_each(|what| eprintln!("Skipped {what}"));
     Ok(())
+}
+
+/// The flags that choose the suites which need no privileges. They are found and not listed, so that
+/// a new one cannot be forgotten.
+fn plain_suites(sh: &Shell) -> Result<Vec<String>> {
+    let entries =
+        [sh.read_dir("breaker-agent/tests")?, sh.read_dir("breaker-core/tests")?].concat();
+    let is_suite = |entry: &&PathBuf| {
+        entry.extension().is_some_and(|ending| ending == "rs") || entry.join("main.rs").exists()
+    };
+    let names = entries.iter().filter(is_suite).filter_map(|entry| entry.file_stem());
+    Ok(names.map(|name| format!("--test={}", name.display())).collect())
 }
 
 /// Installs those that Debian lacks, and returns the variables by which the tests find them.
