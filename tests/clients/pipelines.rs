@@ -187,6 +187,22 @@ fn pip_installs() {
     });
 }
 
+/// The other tests have their first mirror die in mid-job by answering with errors.
+#[test]
+fn pip_installs_when_its_mirror_hangs_or_goes_dark_in_mid_job() {
+    let mirrors = Mirrors::new();
+    let script = "pip3 install --timeout 2 --no-compile --target . demo";
+    let pip = Tool { name: "pip", url: "SITE/simple", by_hand: "", script };
+    let rule = "chain c { type filter hook input priority 0; ip daddr 192.0.2.10 drop; }";
+    mirrors.lab.write("dark", format!("table inet dark {{\n{rule}\n}}"));
+    for death in [format!("kill -STOP {};", mirrors.first.id()), "nft -f ../dark;".into()] {
+        let (files, requests) = mirrors.guarded(&pip, &SITES, &death);
+        assert_contains!(files, "demo.py");
+        assert!(requests[0].starts_with("a."), "the first mirror worked at the start");
+        mirrors.first.signal(Signal::SIGCONT);
+    }
+}
+
 #[test]
 fn uv_adds_a_dependency_and_syncs_its_lockfile_from_elsewhere() {
     works_with_mirrors(Tool {

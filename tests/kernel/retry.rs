@@ -45,6 +45,7 @@ fn a_job_runs_again_once_its_upstream_is_back_and_the_report_tells_of_both_runs(
         lab.black_hole(A);
         let mut job = retrying(&lab, agent, &[], &format!("{FETCH}; exit 9"));
         await_the_wait(&lab);
+        assert_contains!(read(&lab, "log"), "waiting up to 1m ");
         std::thread::sleep(ms(1500));
         assert_eq!(runs(&lab), 1, "nothing runs while the upstream is down");
         lab.heal(A);

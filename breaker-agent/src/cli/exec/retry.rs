@@ -3,7 +3,10 @@
 //! Only an outage earns one. The agent of the failed run has ended by then, so the checks here are
 //! neither refused nor counted, and the next run starts with every circuit closed.
 
-use std::{net::SocketAddr, os::unix::process::ExitStatusExt, process::ExitStatus, time::Duration};
+use std::{
+    io::ErrorKind, net::SocketAddr, os::unix::process::ExitStatusExt, process::ExitStatus,
+    time::Duration,
+};
 
 use breaker_core::Policy;
 use futures_util::future::join_all;
@@ -29,9 +32,10 @@ pub fn failed_by_itself(status: ExitStatus) -> bool {
     !status.success() && status.signal().is_none() && !status.code().is_some_and(is_a_shells)
 }
 
-/// The longest wait between two runs.
+/// The longest wait between two runs. `reset_timeout` is too short to go by, since a trial costs one
+/// connection, and a run that comes too early costs one of the few that the user allows.
 pub fn patience(policy: &Policy) -> Duration {
-    policy.reset_timeout * 2
+    policy.max_reset_timeout * 2
 }
 
 /// The chosen mirrors that did not work before a failed run, or do not now if `ask_again`. The hooks
@@ -77,7 +81,7 @@ pub async fn await_recovery(
         };
         // An endpoint that failed by its answers may have taken connections all along.
         if list.is_none() && !upstream.urls.is_empty() && is_back().await {
-            return sleep(policy.reset_timeout).await;
+            return sleep(policy.max_reset_timeout).await;
         }
         for gap in std::iter::successors(Some(FIRST_GAP), |&gap| Some(LONGEST_GAP.min(gap * 2))) {
             sleep(gap).await;
@@ -108,8 +112,17 @@ async fn list_of<'a>(upstream: &FailedUpstream, lists: &'a [MirrorList]) -> Opti
     None
 }
 
-/// The server's program sees nothing of these dials. With no address to dial, nothing says otherwise.
+/// With no address to dial, nothing says otherwise.
 async fn takes_connections(addresses: &[SocketAddr], limit: Duration) -> bool {
-    let dials = addresses.iter().map(|&address| Dialer(None).half_connect(address, limit));
+    let dialer = Dialer(None);
+    let dial = async |&address| match dialer.half_connect(address, limit).await {
+        // A recent kernel allows a half-open dial only with `CAP_NET_ADMIN`. The server then sees one
+        // empty connection, since the first success ends the wait.
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            timeout(limit, dialer.connect(address)).await?.map(drop)
+        }
+        dialled => dialled,
+    };
+    let dials = addresses.iter().map(dial);
     addresses.is_empty() || join_all(dials).await.iter().any(Result::is_ok)
 }
