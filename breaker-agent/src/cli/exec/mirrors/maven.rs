@@ -7,7 +7,7 @@ use std::{fs, io, os::unix::fs::symlink};
 
 use super::{
     Mirror,
-    settings::{Settings, installation_of},
+    variables::{Variables, installation_of},
 };
 use crate::config::Environment;
 
@@ -18,11 +18,11 @@ const SETTINGS: &str = "settings.xml";
 
 /// Writes the folder, and names it in `MAVEN_OPTS`.
 pub fn set_up(
-    settings: &mut Settings,
+    variables: &mut Variables,
     mirror: &Mirror,
     environment: &Environment,
 ) -> io::Result<()> {
-    let copy = settings.path("maven")?;
+    let copy = variables.path("maven")?;
     fs::create_dir(&copy)?;
     // A project's wrapper brings its own Maven, which may be the only one.
     let original = installation_of("mvn", environment).map(|home| home.join("conf"));
@@ -45,7 +45,7 @@ pub fn set_up(
     }
     fs::write(copy.join(SETTINGS), xml)?;
     let options = environment.get("MAVEN_OPTS").unwrap_or_default();
-    settings.set("MAVEN_OPTS", format!("{options} -Dmaven.conf={}", copy.display()).trim());
+    variables.set("MAVEN_OPTS", format!("{options} -Dmaven.conf={}", copy.display()).trim());
     Ok(())
 }
 

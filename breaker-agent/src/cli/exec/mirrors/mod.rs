@@ -9,6 +9,7 @@ mod flag;
 mod maven;
 mod npm;
 mod settings;
+mod variables;
 
 use std::time::Duration;
 

@@ -8,7 +8,7 @@ use walkdir::{DirEntry, WalkDir};
 use super::{
     Choice, Mirror,
     flag::Tool,
-    settings::{Settings, installation_of},
+    variables::{Variables, installation_of},
 };
 use crate::config::{Environment, Scheme};
 
@@ -22,7 +22,7 @@ const LOCKFILE_DEPTH: usize = 4;
 
 /// Does nothing unless one of the three has a mirror.
 pub fn set_up(
-    settings: &mut Settings,
+    variables: &mut Variables,
     choices: &[Choice],
     environment: &Environment,
 ) -> io::Result<()> {
@@ -32,18 +32,18 @@ pub fn set_up(
     let get = |name: &str| environment.get(name).or(environment.get(&name.to_uppercase()));
 
     // Yarn 1, and pnpm before version 11, read npm's variable.
-    settings.set("npm_config_registry", registry(npm.mirror()));
-    settings.set("pnpm_config_registry", registry(pnpm));
-    set_up_yarn(settings, yarn, environment);
+    variables.set("npm_config_registry", registry(npm.mirror()));
+    variables.set("pnpm_config_registry", registry(pnpm));
+    set_up_yarn(variables, yarn, environment);
     if let (None, Some(locked)) = (get(REPLACE_HOST), locked_mirror(npm)) {
-        settings.set(REPLACE_HOST, locked);
+        variables.set(REPLACE_HOST, locked);
     }
 
     let keys: String = [npm.mirror(), pnpm].into_iter().filter_map(login).collect();
     if !keys.is_empty() {
         let usual = || Some(installation_of("node", environment)?.join("etc/npmrc"));
         let original = get(GLOBAL_CONFIG).map(PathBuf::from).or_else(usual);
-        extend_config(settings, GLOBAL_CONFIG, original, &keys)?;
+        extend_config(variables, GLOBAL_CONFIG, original, &keys)?;
     }
     // Yarn 1 lets a variable name only the user's own file. A copy of that hides what the job itself
     // adds to the original, so it is made only where Yarn is asked for by name.
@@ -51,7 +51,7 @@ pub fn set_up(
         let usual = || Some(PathBuf::from(environment.get("HOME")?).join(".npmrc"));
         let original = get(USER_CONFIG).map(PathBuf::from).or_else(usual);
         let always = format!("{}:always-auth=true\n", key_of(npm.mirror()));
-        extend_config(settings, USER_CONFIG, original, &(keys + &always))?;
+        extend_config(variables, USER_CONFIG, original, &(keys + &always))?;
     }
     Ok(())
 }
@@ -77,29 +77,29 @@ fn login(mirror: &Mirror) -> Option<String> {
 
 /// Points `variable` at a copy of the `original` file, with more `lines`.
 fn extend_config(
-    settings: &mut Settings,
+    variables: &mut Variables,
     variable: &str,
     original: Option<PathBuf>,
     lines: &str,
 ) -> io::Result<()> {
     let text = original.and_then(|file| fs::read_to_string(file).ok()).unwrap_or_default();
-    let copy = settings.path(variable)?;
+    let copy = variables.path(variable)?;
     fs::write(&copy, text + lines)?;
-    settings.set(variable, copy.to_string_lossy());
+    variables.set(variable, copy.to_string_lossy());
     Ok(())
 }
 
 /// For Yarn 2 and later.
-fn set_up_yarn(settings: &mut Settings, mirror: &Mirror, environment: &Environment) {
-    settings.set("YARN_NPM_REGISTRY_SERVER", mirror.plain_url());
+fn set_up_yarn(variables: &mut Variables, mirror: &Mirror, environment: &Environment) {
+    variables.set("YARN_NPM_REGISTRY_SERVER", mirror.plain_url());
     if let Some(pair) = mirror.encoded_credentials() {
-        settings.set("YARN_NPM_AUTH_IDENT", pair);
-        settings.set("YARN_NPM_ALWAYS_AUTH", "true");
+        variables.set("YARN_NPM_AUTH_IDENT", pair);
+        variables.set("YARN_NPM_ALWAYS_AUTH", "true");
     }
     if mirror.location.scheme == Scheme::Http {
         let hosts = environment.get(PLAIN_HTTP_HOSTS).into_iter();
         let hosts = Vec::from_iter(hosts.chain([mirror.location.authority.host()]));
-        settings.set(PLAIN_HTTP_HOSTS, hosts.join(","));
+        variables.set(PLAIN_HTTP_HOSTS, hosts.join(","));
     }
 }
 
