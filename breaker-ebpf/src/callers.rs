@@ -18,6 +18,11 @@ static CALLERS: LruHashMap<Caller, CallerRecord, MAX_CALLERS> = LruHashMap::new(
 #[btf_map]
 static SENDERS: LruHashMap<Sender, CallerRecord, MAX_CALLERS> = LruHashMap::new();
 
+/// A new record is filled in where it lies. On the stack it would not fit beside the connect hook's
+/// debug lines: "combined stack size of 2 calls is 544. Too large".
+// SAFETY: it is made of integers.
+static BLANK: CallerRecord = unsafe { core::mem::zeroed() };
+
 /// A caller that goes on being refused or steered is news again after so many nanoseconds.
 const RETELL: u64 = 10_000_000_000;
 /// At most [`MAX_CALLERS`] new callers are noted in so many nanoseconds. More would only push each
@@ -93,10 +98,14 @@ fn add<K>(
         return false;
     }
     vitals.callers_noted += 1;
-    let mut record =
-        CallerRecord { last: now, told: now, process: *process, ..CallerRecord::default() };
-    *count_of(&mut record, action) = 1;
-    map.insert(key, record, BPF_NOEXIST.into()).is_ok()
+    let is_new = map.insert(key, &BLANK, BPF_NOEXIST.into()).is_ok();
+    let Some(record) = map.get_ptr_mut(key) else { return false };
+    // SAFETY: as above.
+    let record = unsafe { &mut *record };
+    record.process = *process;
+    maps::increment(count_of(record, action));
+    (record.told, record.last) = (now, now);
+    is_new
 }
 
 #[inline(always)]

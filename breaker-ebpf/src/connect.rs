@@ -72,8 +72,8 @@ fn answer(refusal: Option<Refuse>, form: Form) -> i32 {
 #[inline(always)]
 fn decide(ctx: &SockAddrContext, family: Family, form: Form) -> Option<Refuse> {
     let mut attempt = Attempt { flags: Attempt::LIVE, ..Attempt::default() };
-    let (call, asked) = Call::begin(ctx, family, form, &mut attempt)?;
-    let shared = call.steer(asked, &mut attempt).unwrap_or(asked);
+    let (call, mut shared) = Call::begin(ctx, family, form, &mut attempt)?;
+    call.steer(&mut shared, &mut attempt);
     // The listener that fails has to be seen too, or it would pass for a new one later.
     let watches_listeners = !is_real(shared) || shared.new_listeners_after != 0;
     let listening_since = if watches_listeners {
@@ -139,10 +139,11 @@ impl<'a> Call<'a> {
         Some((Self { ctx, socket, control, family, form, netns, is_bound }, shared))
     }
 
-    /// Sends the connect to another address if a rule says so, and returns that one's shared rule.
-    /// From then on it is a connect to the other address, and counts against that.
+    /// Sends the connect to another address if a rule says so, and makes `shared` that one's rule.
+    /// From then on it is a connect to the other address, and counts against that. Returning the rule
+    /// in an `Option` would meet the complaint that [`CLOSED`] describes.
     #[inline(always)]
-    fn steer(&self, shared: &'static Rule, attempt: &mut Attempt) -> Option<&'static Rule> {
+    fn steer(&self, shared: &mut &'static Rule, attempt: &mut Attempt) -> Option<()> {
         if !is_real(shared) || self.is_bound {
             return None;
         }
@@ -163,7 +164,8 @@ impl<'a> Call<'a> {
         connection.key = attempt.key;
         self.family.write(self.ctx, &target);
         // A backend has just answered this very pod, which beats any rule about its address.
-        Some(if rule.targets == 0 { maps::rule(&target).unwrap_or(&CLOSED) } else { &CLOSED })
+        *shared = if rule.targets == 0 { maps::rule(&target).unwrap_or(&CLOSED) } else { &CLOSED };
+        Some(())
     }
 
     /// Whether the connect may go to an address that has a rule. With `None` it is not even watched.

@@ -35,12 +35,9 @@ const SYN: u8 = 0x02;
 const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
 
-#[repr(C)]
-#[derive(Default)]
-struct Macs {
-    destination: [u8; 6],
-    source: [u8; 6],
-}
+/// The destination's MAC address and the source's, as little-endian words. Without CAP_PERFMON, Linux
+/// 6.1 rejects moving them byte by byte: "attempt to corrupt spilled pointer on stack".
+type Macs = [u32; 3];
 
 #[repr(C)]
 #[derive(Default)]
@@ -258,8 +255,8 @@ impl Syn {
     /// can fail is tried before the first byte changes, so `None` leaves the frame as it was.
     #[inline(always)]
     pub fn turn_into_reset(&self, ctx: &XdpContext) -> Option<()> {
-        let macs: Macs = load(ctx, 0)?;
-        if (macs.destination[0] | macs.source[0]) & 1 != 0 {
+        let [first, middle, last]: Macs = load(ctx, 0)?;
+        if (first | middle >> 16) & 1 != 0 {
             // Multicast or broadcast.
             return None;
         }
@@ -270,7 +267,11 @@ impl Syn {
         if unsafe { bpf_xdp_adjust_tail(ctx.ctx, (excess as i32).wrapping_neg()) } != 0 {
             return None;
         }
-        store(ctx, 0, Macs { destination: macs.source, source: macs.destination });
+        store(
+            ctx,
+            0,
+            [middle >> 16 | last << 16, last >> 16 | first << 16, first >> 16 | middle << 16],
+        );
         if self.is_ipv6 {
             store(ctx, self.ip_offset, self.reply_ipv6());
         } else {

@@ -42,8 +42,10 @@ pub fn ingress(ctx: SkBuffContext) -> i32 {
 
 #[cgroup_skb(egress)]
 pub fn egress(ctx: SkBuffContext) -> i32 {
-    copy_dns_message(&ctx, DESTINATION_PORT);
-    if is_held(&ctx) == Some(true) { DROP_AS_CONGESTED } else { PASS }
+    // A packet takes one of the two paths. Through both, without CAP_PERFMON, Linux 6.1 finds a stack
+    // slot used twice: "attempt to corrupt spilled pointer on stack".
+    let is_dns = copy_dns_message(&ctx, DESTINATION_PORT).is_some();
+    if !is_dns && is_held(&ctx) == Some(true) { DROP_AS_CONGESTED } else { PASS }
 }
 
 /// Eight bytes of the packet, of which the first is the most significant.
@@ -101,7 +103,7 @@ fn copy_dns_message(ctx: &SkBuffContext, servers_port: u32) -> Option<()> {
     } else {
         slot.discard(0)
     }
-    None
+    Some(())
 }
 
 /// Whether `stalls.rs` has put this retransmission off. On the way, it notes a ClientHello.

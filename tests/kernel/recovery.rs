@@ -89,3 +89,17 @@ fn a_server_that_returns_with_a_certificate_that_the_agent_does_not_trust_is_usa
     let _server = Server::start_with(A, Some(Authority::new().acceptor(name, &[])));
     until("clients get through", || (0..5).all(|_| lab.dial(A) == Dial::Connected));
 }
+
+#[test]
+fn an_agent_with_no_privileges_rechecks_and_probes_too() {
+    let lab = Lab::new();
+    let probed = format!(
+        "[upstreams.probed]\nendpoints = ['{B}']\nprobe = {{ interval = 0.1 }}\n[kernel]\ncgroup = 'off'"
+    );
+    let config = Lab::proxied(&["http://192.0.2.10"], "reset_timeout = 3600", &probed);
+    let agent = lab.agent_with(&config, Launch::Unprivileged, |_| {});
+    assert_eq!(statuses(&["/"; 3]), [502; 3]);
+    let _servers = [A, B].map(Server::start);
+    until("a request gets through", || proxy_get("/").status == 200);
+    until("a probe passes", || agent.metric("breaker_probes_total", &["result=passed"]) > 0.0);
+}

@@ -51,6 +51,7 @@ pub const AMD64: &[Boot] = &[
             "discovery::a_released_handshake",
             "stalls::a_stalled_write",
             "stalls::a_connection_that_answers",
+            "flows::a_write_on_a_pooled",
         ],
         ..LINUX_6_1
     },
@@ -70,7 +71,7 @@ pub const ARM64: &[Boot] = &[Boot {
 }];
 
 /// The modules of the kernel tests that are about the kernel. The rest are about HTTP.
-const SUITES: [&str; 15] = [
+const SUITES: [&str; 20] = [
     "callers::a_refused_job",
     "hooks::",
     "discovery::",
@@ -81,10 +82,15 @@ const SUITES: [&str; 15] = [
     "reports::a_lone_client",
     "stalls::a_stalled_write",
     "stalls::a_connection_that_answers",
+    "flows::a_download_whose",
+    "flows::a_write_on_a_pooled",
+    "max_wait::a_limit_for_one_host",
+    "recovery::a_listed_upstream_is",
     "silence::a_postgresql",
     "learnt_names::a_hostile",
     "steering::a_failure_counts",
-    "harm::a_clients_own",
+    "harm::a_clients_own_close",
+    "harm::a_clients_own_ways",
     "harm::a_server_that_starts",
 ];
 const USERLAND: [&str; 7] =
@@ -106,9 +112,11 @@ fn check_filters<'a>(filters: impl IntoIterator<Item = &'a str>, tests: &[&str])
     for filter in filters {
         let count = tests.iter().filter(|test| test.contains(filter)).count();
         ensure!(count > 0, "no kernel test matches {filter}; correct its list in {}", file!());
-        if count > 1 && !filter.ends_with("::") {
-            eprintln!("warning: {count} tests match {filter}, so list each in {}", file!());
-        }
+        ensure!(
+            count == 1 || filter.ends_with("::"),
+            "{count} tests match {filter}, so list each in {}",
+            file!()
+        );
     }
     Ok(())
 }
@@ -207,6 +215,7 @@ mod tests {
     fn a_filter_that_matches_no_test_is_named() {
         let tests = ["xdp::a_syn_is_reset", "xdp::a_syn_passes"];
         check_filters(["xdp::", "xdp::a_syn_is"], &tests).unwrap();
+        assert!(check_filters(["xdp::a_syn"], &tests).is_err());
         let error = check_filters(["xdp::", "xdp::an_ack"], &tests).unwrap_err();
         assert!(error.to_string().contains("xdp::an_ack"));
     }

@@ -141,7 +141,12 @@ impl Kernel {
         let senders = self.maps.senders().into_iter();
         let senders =
             senders.map(|(it, record)| caller(it.key, Some(it.source.address().ip()), record));
-        processes.chain(senders).chain(self.freed.iter().copied()).collect()
+        // A hook may be filling a new record in just now.
+        processes
+            .chain(senders)
+            .filter(|caller| caller.last != Time(0))
+            .chain(self.freed.iter().copied())
+            .collect()
     }
 
     pub fn collect(&mut self, catalog: &Catalog) {

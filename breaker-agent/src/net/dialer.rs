@@ -47,8 +47,8 @@ impl Dialer {
     /// connection. It may log each one, block the host for them, or be waiting for just one.
     ///
     /// A filter drops the answer before TCP can complete the handshake, and the socket's count of
-    /// drops shows that it came. Closing before the delayed ACK was rejected: an agent that is starved
-    /// of CPU misses that moment.
+    /// drops shows that it came. Recent kernels allow that filter only with `CAP_NET_ADMIN`. Without it
+    /// the last ACK is delayed and a reset goes in its place, unless the agent is starved of CPU.
     ///
     /// The socket is made at once, and so in the network namespace that the thread is in now.
     pub fn half_connect(
@@ -59,7 +59,10 @@ impl Dialer {
         let socket = self.socket(address);
         async move {
             let (socket, end) = (socket?, Instant::now() + lifetime);
-            SockRef::from(&socket).attach_filter(&ONLY_RESETS)?;
+            if SockRef::from(&socket).attach_filter(&ONLY_RESETS).is_err() {
+                SockRef::from(&socket).set_tcp_quickack(false)?;
+                SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
+            }
             let copy = SockRef::from(&socket).try_clone()?;
             let is_answered = async {
                 let mut gap = LOOK_AGAIN.0;

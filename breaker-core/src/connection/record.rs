@@ -23,6 +23,9 @@ const ANSWER_TIME: Duration = Duration::from_millis(300);
 const LEAST_PROBES: u32 = 3;
 /// Each unanswered probe uses up one of the kernel's own, so an idle connection gets no more than this.
 const MAX_IDLE_PROBES: u32 = 32;
+/// A program that polls with a short timeout, as git does, is often caught between two calls. So a wait
+/// is taken to go on until more looks than this in a row have missed it.
+const MAX_MISSED: u32 = 3;
 /// Data that comes more slowly than this, in bytes a second, is next to nothing.
 const TRICKLE: f64 = 100.0;
 /// Before `max_wait` ends a connection, its owner must have been seen waiting this recently.
@@ -39,6 +42,8 @@ pub(super) struct Record {
     /// When it was last the subject of an order, and when one last found its owner.
     ordered: Time,
     inspected: Time,
+    /// The looks in a row that have not found it waited on, since one that did.
+    missed: u32,
     probes: Option<Probes>,
     hello: Option<Hello>,
 }
@@ -73,10 +78,20 @@ impl Record {
     /// A connection that is seen for the first time.
     pub fn new(socket: &SocketState, at: Time) -> Self {
         let last_data = socket.last_sent.max(socket.last_received);
-        let (owner, ordered, inspected, probes, hello) = Default::default();
+        let (owner, ordered, inspected, missed, probes, hello) = Default::default();
         let progress =
             (last_data.filter(|_| !socket.is_connecting).unwrap_or(at), socket.bytes_received);
-        Self { socket: *socket, seen: at, progress, owner, ordered, inspected, probes, hello }
+        Self {
+            socket: *socket,
+            seen: at,
+            progress,
+            owner,
+            ordered,
+            inspected,
+            missed,
+            probes,
+            hello,
+        }
     }
 
     /// Which connection it is.
@@ -157,9 +172,15 @@ impl Record {
 
     /// Takes in who holds it, and when a probe went out on it.
     pub fn on_inspected(&mut self, owner: Option<Owner>, probed: Option<Time>, now: Time) {
+        let is_waiting = owner.as_ref().is_some_and(|owner| owner.waiting != Waiting::No);
+        let was_waiting = self.waiting().is_some_and(|waiting| waiting != Waiting::No)
+            && self.inspected >= self.progress.0;
+        self.missed = if was_waiting && !is_waiting { self.missed + 1 } else { 0 };
+        if probed.is_none() && (1..=MAX_MISSED).contains(&self.missed) {
+            return;
+        }
         // Its wait begins when somebody starts to wait, however long it has been idle.
-        let starts_waiting = owner.as_ref().is_some_and(|owner| owner.waiting != Waiting::No);
-        if starts_waiting && self.waiting() == Some(Waiting::No) && self.only_reads() {
+        if is_waiting && self.waiting() == Some(Waiting::No) && self.only_reads() {
             self.progress = (now, self.socket.bytes_received);
         }
         if let Some(at) = probed {
@@ -169,7 +190,7 @@ impl Record {
                 before.filter(|_| self.is_suspect()).map_or((at, 0), |probes| probes.run);
             let total = before.map_or(0, |probes| probes.total) + 1;
             self.probes = Some(Probes { run: (since, count + 1), last: at, total });
-        } else if starts_waiting {
+        } else if is_waiting {
             // Its owner has timeouts of its own, or the agent has stopped enforcing.
             self.probes = None;
         }

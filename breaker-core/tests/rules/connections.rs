@@ -345,3 +345,15 @@ fn a_look_up_is_reported_only_while_its_latest_try_has_failed() {
         [("broken", LookupProblem::ServerFailure, 1), ("lost", LookupProblem::NoAnswer, 1)]
     );
 }
+
+#[test]
+fn a_reader_that_is_often_caught_between_two_polls_is_timed_out_all_the_same() {
+    let mut git = Program::blocked();
+    git.ask(1, PLAIN);
+    git.answers_probes = false;
+    for second in 0..30 {
+        git.waiting = if second % 3 == 2 { Waiting::No } else { Waiting::Blocked };
+        git.run(1.0);
+    }
+    assert!(matches!(git.cuts[..], [(1, ConnectionOrder::TimeOut, 20..=25)]), "{:?}", git.cuts);
+}

@@ -3,10 +3,7 @@
 //! Only an outage earns one. The agent of the failed run has ended by then, so the checks here are
 //! neither refused nor counted, and the next run starts with every circuit closed.
 
-use std::{
-    io::ErrorKind, net::SocketAddr, os::unix::process::ExitStatusExt, process::ExitStatus,
-    time::Duration,
-};
+use std::{net::SocketAddr, os::unix::process::ExitStatusExt, process::ExitStatus, time::Duration};
 
 use breaker_core::Policy;
 use futures_util::future::join_all;
@@ -114,15 +111,6 @@ async fn list_of<'a>(upstream: &FailedUpstream, lists: &'a [MirrorList]) -> Opti
 
 /// With no address to dial, nothing says otherwise.
 async fn takes_connections(addresses: &[SocketAddr], limit: Duration) -> bool {
-    let dialer = Dialer(None);
-    let dial = async |&address| match dialer.half_connect(address, limit).await {
-        // A recent kernel allows a half-open dial only with `CAP_NET_ADMIN`. The server then sees one
-        // empty connection, since the first success ends the wait.
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            timeout(limit, dialer.connect(address)).await?.map(drop)
-        }
-        dialled => dialled,
-    };
-    let dials = addresses.iter().map(dial);
+    let dials = addresses.iter().map(|&address| Dialer(None).half_connect(address, limit));
     addresses.is_empty() || join_all(dials).await.iter().any(Result::is_ok)
 }
