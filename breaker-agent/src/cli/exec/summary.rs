@@ -121,7 +121,7 @@ pub fn markdown(report: &JobReport) -> String {
 }
 
 fn section(findings: &Findings, mirrors: &[ChosenMirror]) -> String {
-    let waits = findings.waiting.iter().filter(|wait| !wait.may_be_idle).take(MAX_LINES);
+    let waits = findings.waiting.iter().take(MAX_LINES);
     let lookups = findings.lookups.iter().take(MAX_LINES).map(lookup_line);
     let lines = mirrors.iter().filter_map(mirror_line).chain(waits.map(wait_line)).chain(lookups);
     let mut page: String = lines.map(|line| verbatim(&line) + "\n\n").collect();

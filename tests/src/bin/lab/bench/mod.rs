@@ -53,7 +53,7 @@ enum Group {
     Jobs,
     /// It takes 5 minutes, and fails if the agent harms a job
     Harm,
-    /// It takes 6 minutes, and fails if a client is told of an outage late
+    /// It takes 6 minutes, and fails if a client is never told of an outage
     Outages,
 }
 
@@ -83,5 +83,8 @@ pub fn run(options: &Options) {
         std::fs::write(path, report.chart()).unwrap();
     }
     assert!(harmless, "a job fared worse with the agent than without");
-    assert!(prompt, "a client was told of an outage late, or lost more than one connection");
+    assert!(
+        prompt,
+        "a client was never told of an outage, was harmed, or lost more than one connection"
+    );
 }

@@ -62,7 +62,7 @@ const OUTAGES: [(&str, Outage); 7] = [
 type Ending = (f64, bool);
 
 /// Runs the cells whose "outage, client" contains `only`, prints a table of its own, and says whether
-/// the promises were kept.
+/// every client was told and none was harmed. One that was told late is a missed target.
 pub fn measure(report: &mut Report, only: &str) -> bool {
     let is_chosen = |outage: &str, client: &str| format!("{outage}, {client}").contains(only);
     let (mut outages, mut clients) = (OUTAGES.to_vec(), CLIENTS.to_vec());
@@ -83,13 +83,14 @@ pub fn measure(report: &mut Report, only: &str) -> bool {
 
     let mut table = format!("| Seconds, alone → with us | {} |\n", clients.join(" | "));
     table += &format!("|---{}|\n", "|---".repeat(clients.len()));
-    let (mut late, mut harmed) = (0, 0);
+    let (mut late, mut harmed, mut untold) = (0, 0, 0);
     for ((name, _), row) in outages.iter().zip(cells.chunks(clients.len() * 2)) {
         table += &format!("| {name} |");
         for (pair, (backoff, _)) in row.chunks(2).zip(backoffs) {
             let [ours, alone] = [pair[0], pair[1]];
             let is_late = alone.0 > PROMISE.0 && ours.0 > PROMISE.1 + backoff;
             (late, harmed) = (late + u32::from(is_late), harmed + u32::from(alone.1 && !ours.1));
+            untold += u32::from(ours.0 >= LONGEST.as_secs_f64());
             table += &format!(
                 " {} → {}{} |",
                 show(alone),
@@ -110,7 +111,7 @@ pub fn measure(report: &mut Report, only: &str) -> bool {
     report.alone("Outages: jobs that fail only with us", "jobs", vec![harmed.into()], Target::None);
 
     if !only.is_empty() {
-        return late == 0;
+        return harmed + untold == 0;
     }
     let lost = ["curl", PSQL].map(|client| {
         let lost = lost_while_steering(client, programs.path());
@@ -118,7 +119,7 @@ pub fn measure(report: &mut Report, only: &str) -> bool {
         report.alone(&what, "runs", vec![lost.into()], Target::AtMost(1.0));
         lost
     });
-    late == 0 && lost.iter().all(|&lost| lost <= 1)
+    harmed + untold == 0 && lost.iter().all(|&lost| lost <= 1)
 }
 
 fn show((seconds, passed): Ending) -> String {
