@@ -87,7 +87,9 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
             "docker-registry",
             "golang-go",
             "maven",
+            "mariadb-server",
             "nghttp2-client",
+            "postgresql",
             "python3-grpcio",
             "skopeo",
         ];

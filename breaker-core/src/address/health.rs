@@ -33,6 +33,8 @@ const LONGEST_STAND_IN: Duration = Duration::from_secs(90);
 const HANDSHAKE_LEAD: Duration = Duration::from_millis(1_500);
 /// Dials begin this long before a stall could trip the circuit, so that a few have to fail.
 const STALL_LEAD: Duration = Duration::from_secs(5);
+/// And go on for so long after it is due to be cut, since the cut itself takes a moment.
+const STALL_LAG: Duration = Duration::from_secs(3);
 /// The dials for a stall end once so many were answered.
 const ENOUGH_ANSWERS: u32 = 3;
 
@@ -372,7 +374,10 @@ impl Health {
         let stall = self.stall.filter(|stall| stall.answered_dials < ENOUGH_ANSWERS);
         let for_stall = stall.map(|Stall { since, .. }| {
             let lasts = policy.stall_timeout.unwrap_or_default().max(policy.cut_after() * 2);
-            (since + policy.stall_trips_after().saturating_sub(STALL_LEAD), since + lasts)
+            (
+                since + policy.stall_trips_after().saturating_sub(STALL_LEAD),
+                since + lasts + STALL_LAG,
+            )
         });
         let windows =
             for_handshake.into_iter().chain(for_stall).chain(for_quorum.filter(|_| policy.recheck));

@@ -219,6 +219,19 @@ pub(super) fn on_stalled(
     }
 }
 
+/// An established connection was cut, or its peer has reset it.
+pub(super) fn on_broken(edits: &mut Edits, at: SocketAddr, scope: Scope, fault: Fault, now: Time) {
+    // The record holds the count of what was cut. Its client is about to try again, so the evidence
+    // against the address has to be fresh.
+    if fault != Fault::Reset
+        && let Some(health) =
+            edits.track(at, scope, true, now).and_then(|address| address.health_mut(scope))
+    {
+        health.on_turned_away(health.turned_away(), now);
+    }
+    edits.note_failure(Target::Address(at), fault, now);
+}
+
 /// Takes in what a scan at the time `scanned` has found.
 pub(super) fn on_findings(edits: &mut Edits, findings: Findings, scanned: Time, now: Time) {
     for (at, when) in findings.answers {

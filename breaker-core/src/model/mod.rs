@@ -13,8 +13,8 @@ use std::{collections::BTreeSet, mem::take, net::SocketAddr};
 use edits::{Edits, uses_rate};
 
 use crate::{
-    Check, EndpointId, Event, Fault, Plan, Scan, Scope, State, Subject, Successes, Tables, Target,
-    Time, Wait,
+    Check, EndpointId, Event, Plan, Scan, Scope, State, Subject, Successes, Tables, Target, Time,
+    Wait,
     address::{Address, Health},
     connection::Connections,
     enforcement,
@@ -188,11 +188,7 @@ impl Model {
                     .touched
                     .extend(address.filter(|&at| edits.stalls.deadline(at, now).is_some()));
             }
-            Event::Broken(at, scope, fault) => {
-                // The record holds the count of what was cut.
-                edits.track(at, scope, fault != Fault::Reset, now);
-                edits.note_failure(Target::Address(at), fault, now);
-            }
+            Event::Broken(at, scope, fault) => evidence::on_broken(edits, at, scope, fault, now),
             Event::Reached(at) => evidence::on_reached(edits, at, now),
             Event::Unreached(id, started) => evidence::on_unreached(edits, id, started, now),
             Event::Outrun(at) => evidence::on_served(edits, at, None, now),

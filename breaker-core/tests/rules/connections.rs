@@ -357,3 +357,15 @@ fn a_reader_that_is_often_caught_between_two_polls_is_timed_out_all_the_same() {
     }
     assert!(matches!(git.cuts[..], [(1, ConnectionOrder::TimeOut, 20..=25)]), "{:?}", git.cuts);
 }
+
+#[test]
+fn a_client_that_retries_soon_after_its_cut_is_refused_while_the_address_is_down() {
+    let mut rig = Rig::new(job_layout());
+    rig.dials_end(Ending::TimedOut);
+    stall(&mut rig, (100, 1));
+    rig.wait(22.0);
+    rig.send(Event::StallEnded(connection(1, X)));
+    rig.send(Event::Broken(X, SHARED, Fault::Stalled));
+    rig.wait(5.0);
+    assert!(rig.refuses(X, SHARED));
+}

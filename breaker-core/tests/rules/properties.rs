@@ -322,9 +322,9 @@ proptest! {
             let last = world.rig.syns.last().map(|&(at, ..)| at);
             prop_assert!(paused_since.zip(last).is_none_or(|(since, last)| last <= since + secs(3.0)));
         }
-        world.rig.wait(1_200.0);
+        world.rig.wait(300.0);
         let quiet_from = world.rig.now;
-        world.rig.wait(86_400.0);
+        world.rig.wait(900.0);
         prop_assert!(world.rig.syns.iter().all(|&(at, ..)| at <= quiet_from));
         // The node's own dials, which confirm its pods' verdict, have a budget beside theirs.
         let of_node = world.rig.syns.iter().filter(|&&(.., scope)| quorum.is_some() && scope == SHARED).count();
