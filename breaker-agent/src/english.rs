@@ -1,6 +1,6 @@
 //! Puts the model's causes and outcomes into words. Nothing else does.
 
-use std::fmt::Display;
+use std::{fmt::Display, time::Duration};
 
 use breaker_core::{Cause, Ending, Fault, Observation, Sampled};
 
@@ -98,6 +98,15 @@ pub fn named(address: impl Display, names: &[String]) -> String {
 /// Such as "1 request" or "3 requests".
 pub fn count(count: u64, what: &str) -> String {
     format!("{count} {what}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Such as `42 s`, `17 min` or `30 h`.
+pub fn rounded(duration: Duration) -> String {
+    match duration.as_secs_f64().round() as u64 {
+        seconds @ ..120 => format!("{seconds} s"),
+        seconds @ ..7_200 => format!("{} min", seconds / 60),
+        seconds => format!("{} h", seconds / 3_600),
+    }
 }
 
 fn in_a_row(times: u32, what: &str) -> String {

@@ -104,6 +104,13 @@ impl Events {
         _ = self.sender.try_send(event);
     }
 
+    /// For news that is only counted. It is lost unless the queue has ample room for other events.
+    pub fn offer(&self, event: Event) {
+        if self.sender.capacity() > QUEUED_EVENTS / 2 {
+            self.try_send(event);
+        }
+    }
+
     pub async fn warn(&self, target: Option<String>, message: String) {
         self.send(Event::Warning { target, message }).await;
     }

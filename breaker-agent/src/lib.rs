@@ -29,6 +29,7 @@ pub mod config;
 mod holds;
 
 mod api;
+
 mod clock;
 mod english;
 mod logging;

@@ -11,8 +11,8 @@ use std::{
 
 use breaker_common::{Process, Program, Vitals};
 use breaker_core::{
-    AddressReport, Enforcement, PodId, PodMode, Scope, Tables, Target, Time, UpstreamId, Wait,
-    enforcement,
+    AddressReport, Enforcement, Ledger, PodId, PodMode, Scope, Tables, Target, Time, UpstreamId,
+    Wait, enforcement,
 };
 use tokio::sync::watch;
 
@@ -34,6 +34,8 @@ pub struct Snapshot {
     pub holds: Vec<api::HoldInForce>,
     /// What guarded programs are waiting for, the longest first.
     pub waits: Vec<Wait>,
+    /// What enforcing would have done to the calls that are only observed.
+    pub forecast: Ledger,
     /// `None` if the proxy runs alone.
     pub kernel: Option<Kernel>,
 }

@@ -192,7 +192,7 @@ pub struct Counters {
     pub trial_since: u64,
     pub refused: u64,
     pub would_refuse: u64,
-    pub would_refuse_wrongly: u64,
+
     pub xdp_reset: u64,
     pub xdp_would_reset: u64,
     /// Connects that were sent to another address. In a pod's scope, it tells whose [`Turn`] it is.
@@ -294,8 +294,8 @@ impl Event {
     pub const STALL_CUT: u64 = 12;
     /// The peer has reset an established connection.
     pub const CONNECTION_RESET: u64 = 13;
-    /// A handshake that was let by only because enforcement is off has completed.
-    pub const UNREFUSED: u64 = 14;
+    /// A stalled connection has closed with its data still not acknowledged.
+    pub const STALL_CLOSED: u64 = 14;
 }
 
 /// A process, as the host numbers it.

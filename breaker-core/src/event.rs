@@ -45,8 +45,19 @@ pub enum Event {
     /// Some reports were lost, perhaps the endings of waiting handshakes. Those that still wait
     /// will say so again at their next retransmission.
     HandshakesLost,
-    /// A handshake that was let by only because enforcement is off has completed.
-    Unrefused(SocketAddr, Scope),
+    /// A handshake that was let by only because enforcement is off has ended.
+    Unrefused {
+        handshake: Handshake,
+        ending: Ending,
+        at: Time,
+    },
+    /// So has a proxied request, which would have gone to an alternative or else been rejected.
+    Unrejected {
+        endpoint: EndpointId,
+        has_alternative: bool,
+        observation: Observation,
+        took: Duration,
+    },
     /// The proxy or a probe got through to an address.
     Reached(SocketAddr),
     /// The proxy's connect to an endpoint has timed out, at every address.
@@ -61,8 +72,10 @@ pub enum Event {
     },
     /// What an established connection has sent is not being acknowledged.
     Stalled(Connection, WriteStall),
-    /// It was acknowledged after all, or the connection is closed.
+    /// It was acknowledged after all.
     StallEnded(Connection),
+    /// The connection has closed with its data still not acknowledged.
+    StallClosed(Connection),
     /// The answer to [`crate::ConnectionOrder::Inspect`]. `probed` is when a keepalive probe went out.
     Inspected {
         id: u64,

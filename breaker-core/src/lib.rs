@@ -9,6 +9,7 @@ mod circuit;
 mod cluster;
 mod connection;
 mod event;
+mod forecast;
 mod model;
 mod outages;
 mod plan;
@@ -31,6 +32,7 @@ pub use connection::{
     WriteCut, WriteStall,
 };
 pub use event::{Command, EndpointSpec, Event, Layout, Target, UpstreamSpec};
+pub use forecast::{CallTotals, Effect, Ledger, Party, Remedy, Row};
 pub use model::{Counts, Model};
 pub use outages::{Outage, Outages};
 pub use plan::{

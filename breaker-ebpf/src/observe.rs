@@ -166,7 +166,7 @@ fn on_socket_event(ctx: &SockOpsContext, form: Form) -> Option<()> {
         BPF_SOCK_OPS_RTO_CB if state() != BPF_TCP_SYN_SENT => {
             stalls::on_retransmission(ctx, pointer()?, ctx.arg(2) != 0, form);
         }
-        BPF_SOCK_OPS_RTT_CB => _ = stalls::on_end(ctx, pointer()?),
+        BPF_SOCK_OPS_RTT_CB => _ = stalls::on_end(ctx, pointer()?, Event::STALL_ENDED),
         BPF_SOCK_OPS_RTO_CB if ctx.arg(2) != 0 => fail(&end()?, Event::TIMED_OUT, form),
         BPF_SOCK_OPS_RTO_CB => {
             let socket = socket()?;
@@ -184,7 +184,7 @@ fn on_socket_event(ctx: &SockOpsContext, form: Form) -> Option<()> {
         }
         BPF_SOCK_OPS_STATE_CB => {
             if ctx.arg(1) == BPF_TCP_CLOSE && may_be_stalled() {
-                stalls::on_end(ctx, pointer()?);
+                stalls::on_end(ctx, pointer()?, Event::STALL_CLOSED);
             }
             if ctx.arg(0) == BPF_TCP_ESTABLISHED {
                 on_closing(ctx, pointer()?, form);
@@ -212,8 +212,7 @@ fn is_rewritten(attempt: &Attempt, form: Form) -> bool {
 fn succeed(attempt: &Attempt, form: Form) -> Option<()> {
     let everyone = attempt.key.in_scope(EVERYONE);
     if attempt.has(Attempt::OBSERVE_ONLY) {
-        maps::increment(&mut maps::counters(&everyone)?.would_refuse_wrongly);
-        maps::report(attempt, Event::UNREFUSED, maps::now());
+        maps::report(attempt, Event::ESTABLISHED, maps::now());
         return None;
     }
     let (key, now) = (&attempt.key, maps::now());
@@ -268,7 +267,7 @@ fn fail(attempt: &Attempt, kind: u64, form: Form) {
             now - attempt.started >= control.slow
                 || (control.notes_programs != 0 && !attempt.key.is_loopback())
         });
-    if wanted && !attempt.has(Attempt::OBSERVE_ONLY) {
+    if wanted {
         maps::report(attempt, if attempt.has(Attempt::CUT) { Event::VOID } else { kind }, now);
     }
 }

@@ -124,12 +124,12 @@ fn set_timeout(ctx: &SockOpsContext, connection: &mut Connection, timeout: u64) 
     options::set_user_timeout(ctx, timeout / MILLISECOND);
 }
 
-/// The peer has acknowledged something, or the socket has closed.
+/// The peer has acknowledged something, or the socket has closed. `kind` says which.
 #[inline(always)]
-pub fn on_end<T>(ctx: &SockOpsContext, socket: *mut T) -> Option<()> {
+pub fn on_end<T>(ctx: &SockOpsContext, socket: *mut T, kind: u64) -> Option<()> {
     let connection = connections::of(socket, false).filter(|it| it.stalled_since != 0)?;
     if connection.flags & Connection::REPORTED != 0 {
-        report(ctx, connection, Event::STALL_ENDED, maps::now());
+        report(ctx, connection, kind, maps::now());
     }
     restore(ctx, connection);
     if connection.flags & Connection::OWNS_RTT_FLAG != 0 {

@@ -98,12 +98,15 @@ fn each_upstream_has_its_own_mode_and_those_that_are_observed_get_a_verdict() {
     agent.await_address(DATABASE, "open");
     assert_eq!(lab.dial(DATABASE), Dial::Hung);
     browser.await_text("#down li", &["postgres", "Nothing is stopped"]);
-    browser.await_text("#safety", &["It is safe to enforce", "none of them succeeded"]);
+    browser.await_text(
+        "#safety",
+        &["It is safe to enforce", "none that would have been stopped succeeded"],
+    );
     lab.heal(DATABASE);
     assert_eq!(lab.dial(DATABASE), Dial::Connected);
     browser.await_text(
         "#safety",
-        &["It is not safe", "2 calls would have been stopped, and 1 of them succeeded"],
+        &["It is not safe", "2 calls would have been refused, and 1 of them succeeded"],
     );
     browser.check("observing");
 }

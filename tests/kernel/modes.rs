@@ -1,5 +1,10 @@
 //! Which upstreams are enforced, the switch that beats all others, and whether enforcing is safe.
 
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+};
+
 use breaker_tests::*;
 use serde_json::{Value, json};
 
@@ -118,4 +123,129 @@ fn the_charts_totals_do_not_fall_when_a_reload_removes_an_upstream() {
     let samples = history().len();
     until("there is a new sample", || history().len() > samples);
     assert_eq!(history().last().unwrap()["stopped"], 2);
+}
+
+/// The row with this name.
+fn row(agent: &Agent, name: &str) -> Value {
+    let rows = report(agent)["upstreams"].take();
+    rows.as_array().unwrap().iter().find(|row| row["name"] == name).cloned().unwrap_or_default()
+}
+
+#[test]
+fn patient_clients_that_would_have_been_cut_make_it_unsafe_until_the_advice_is_followed() {
+    let (lab, _servers) = (Lab::new(), [A, B].map(Server::start));
+    let agent = lab.agent(&staged("connect_timeout = 0.5"));
+    assert_eq!(report(&agent)["verdict"], "unknown");
+    lab.black_hole(A);
+    let outage = Firewall::with("ip daddr 192.0.2.11 tcp dport 80 counter drop");
+    let endings = std::thread::scope(|scope| {
+        let lab = &lab;
+        let five = |target| scope.spawn(move || together(5, |_| lab.dial_blocking(target).0));
+        let (enforced, observed) = (five(A), five(B));
+        let enforced = enforced.join().unwrap();
+        agent.await_address(B, "open");
+        let before = outage.syns();
+        until("each has sent the SYN at which it would be cut", || outage.syns() >= before + 5);
+        outage.remove();
+        [enforced, observed.join().unwrap()]
+    });
+    assert_eq!(endings, [[Dial::Failed(110); 5], [Dial::Connected; 5]]);
+    let two = row(&agent, "two");
+    assert_eq!(two["remedies"]["cut"]["harmed"], 5, "{two}");
+    assert_eq!([&two["verdict"], &two["outages"]], [&json!("unsafe"), &json!(1)]);
+    assert_contains!(two["summary"], "Raise `failure_threshold` or `connect_timeout`");
+
+    agent.reload(&staged("connect_timeout = 0.5"));
+    assert_eq!(row(&agent, "two")["verdict"], "unsafe");
+    agent.reload(&staged("connect_timeout = 10"));
+    let two = row(&agent, "two");
+    assert_eq!([&two["verdict"], &two["calls"]], [&json!("unknown"), &json!(0)]);
+}
+
+#[test]
+fn a_handshake_with_a_server_that_answers_500_is_not_taken_for_a_success() {
+    let (lab, server) = (Lab::new(), Server::start(A));
+    server.answer(500);
+    let probe = "probe = { interval = 0.2 }";
+    let agent =
+        lab.agent(&Lab::direct(&[&server.url], "enabled = false\nreset_timeout = 3600", probe));
+    agent.await_state(0, "open");
+    assert_eq!([(); 10].map(|()| lab.dial(A)), [Dial::Connected; 10]);
+    let web = row(&agent, "web");
+    let found = json!([web["would_stop"], web["succeeded"], web["unseen"], web["verdict"]]);
+    assert_eq!(found, json!([10, 0, 10, "doubtful"]));
+    assert_contains!(web["summary"], "cannot tell");
+    assert_eq!(agent.metric("breaker_would_reject_wrongly_total", &[]), 0.0);
+}
+
+#[test]
+fn a_slow_answer_that_would_have_been_rejected_is_a_success() {
+    let (lab, server) = (Lab::new(), Server::start(A));
+    let policy = "enabled = false\nreset_timeout = 3600\nslow_call = 0.05";
+    let agent = lab.agent(&Lab::proxied(&[&server.url], policy, ""));
+    let slowly = |count| together(count, |_| proxy_get("/delay/200").status);
+    slowly(3);
+    agent.await_state(0, "open");
+    assert_eq!(slowly(10), [200; 10]);
+    until("all ten are counted", || row(&agent, "web")["remedies"]["reject"]["harmed"] == 10);
+    let web = row(&agent, "web");
+    assert_eq!([&web["verdict"], &web["calls"]], [&json!("unsafe"), &json!(13)]);
+}
+
+#[test]
+fn what_a_hold_would_have_stopped_is_not_blamed_on_the_settings() {
+    let (lab, _server) = (Lab::new(), Server::start(B));
+    let agent = lab.agent(&staged(""));
+    agent.cli(&["force", "open", "two"]);
+    assert_eq!(lab.dial(B), Dial::Connected);
+    let two = row(&agent, "two");
+    let found = json!([two["held"], two["would_stop"], two["outages"], two["verdict"]]);
+    assert_eq!(found, json!([1, 0, 0, "unknown"]));
+}
+
+#[test]
+fn each_outside_host_has_a_row_with_the_waiting_that_would_have_been_saved() {
+    let (lab, dns) = (Lab::new(), Dns::start());
+    dns.set("dead.example.com", &["192.0.2.10"]);
+    let policy = Lab::policy("enabled = false\nreset_timeout = 3600");
+    let agent = lab.agent(&(policy + "[kernel]\ndiscover = true\nnames = true"));
+    succeed(lab.guarded("getent").args(["ahostsv4", "dead.example.com"]));
+    for target in [A, B] {
+        lab.fail(target, 3);
+        agent.await_address(target, "open");
+        assert_eq!(together(2, |_| lab.dial(target)), [Dial::Hung; 2]);
+    }
+    for name in ["dead.example.com", B] {
+        let row = row(&agent, name);
+        let found = json!([row["kind"], row["calls"], row["would_stop"], row["verdict"]]);
+        assert_eq!(found, json!(["host", 5, 2, "safe"]), "{name}");
+        assert!(row["saved_ms"].as_u64() >= Some(1_000), "{row}");
+    }
+    assert_eq!(agent.status()["unlisted"]["would_stop"], 4);
+}
+
+#[test]
+fn a_stalled_write_that_outlives_stall_timeout_would_have_been_harmed() {
+    let (lab, _server) = (Lab::new(), Echo::start(A));
+    let agent = lab.agent(&Lab::direct(&[A], "enabled = false\nstall_timeout = 2", ""));
+    let mut stream = lab.connect(A, PATIENCE).unwrap();
+    let outage = Firewall::with("ip daddr 192.0.2.10 tcp dport 80 counter drop");
+    stream.write_all(b"x").unwrap();
+    // The gaps double from 0.2 s, so six packets take longer than `stall_timeout`.
+    until("it has been sent again and again", || outage.syns() >= 6);
+    outage.remove();
+    stream.read_exact(&mut [0]).unwrap();
+    let web = row(&agent, "web");
+    assert_eq!([&web["remedies"]["cut"]["harmed"], &web["verdict"]], [&json!(1), &json!("unsafe")]);
+}
+
+#[test]
+fn what_xdp_only_forwards_gets_no_all_clear() {
+    let (lab, client) = (Lab::new(), Host::behind_gateway("inside", 1));
+    let tables = "probe = { interval = 0.2 }\n[kernel]\ncgroup = 'off'\nxdp = ['inside']";
+    let agent = lab.agent(&Lab::direct(&[A], "enabled = false\nreset_timeout = 3600", tables));
+    agent.await_state(0, "open");
+    client.run(|| TcpStream::connect(A)).unwrap_err();
+    let web = row(&agent, "web");
+    assert_eq!([&web["unseen"], &web["verdict"]], [&json!(1), &json!("doubtful")]);
 }

@@ -5,6 +5,7 @@ mod events;
 mod explain;
 mod fleet;
 mod job;
+mod report;
 mod status;
 mod waits;
 
@@ -15,6 +16,7 @@ pub use events::*;
 pub use explain::*;
 pub use fleet::*;
 pub use job::*;
+pub use report::*;
 use serde::{Deserialize, Serialize};
 pub use status::*;
 pub use waits::*;
@@ -70,9 +72,10 @@ impl Who {
 }
 
 /// Whether open circuits stop traffic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
+    #[default]
     Observing,
     Enforcing,
     /// It differs by upstream, endpoint or pod.

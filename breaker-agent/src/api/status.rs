@@ -1,10 +1,10 @@
-//! The state of every circuit, and whether enforcing is safe.
+//! The state of every circuit, and who has been stopped.
 
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{HoldInForce, Mode, State, Who};
+use super::{HoldInForce, Mode, Safety, State, Who};
 
 /// `GET /api/status`
 #[derive(Debug, Serialize, Deserialize)]
@@ -180,41 +180,4 @@ pub enum Layer {
     Connect,
     Xdp,
     Proxy,
-}
-
-/// `GET /api/report`
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Report {
-    /// The counts go back this far.
-    pub since: String,
-    pub now: String,
-    /// The worst of those that are only observed.
-    pub verdict: Verdict,
-    pub upstreams: Vec<Safety>,
-}
-
-/// What enforcing would have done to one upstream, or to the discovered addresses.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Safety {
-    pub name: String,
-    pub mode: Mode,
-    pub verdict: Verdict,
-    pub stopped: u64,
-    pub would_stop: u64,
-    /// Of those that would have been stopped, the ones that went on to succeed.
-    pub succeeded: u64,
-    /// And the ones whose end nobody saw, since XDP only forwards them.
-    pub unseen: u64,
-    pub summary: String,
-}
-
-/// Ordered from best to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Verdict {
-    /// It is enforced already, so there is nothing to judge.
-    Enforcing,
-    Safe,
-    Doubtful,
-    Unsafe,
 }

@@ -112,7 +112,7 @@ fn decode(event: &Event) -> Report {
         Event::CONNECTION_RESET => {
             return Report::Model(Fact::Broken(address, scope, Fault::Reset));
         }
-        Event::UNREFUSED => return Report::Model(Fact::Unrefused(address, scope)),
+        Event::STALL_CLOSED => return Report::Model(Fact::StallClosed(connection)),
         Event::PENDING => {
             return Report::Model(Fact::HandshakePending(handshake));
         }
@@ -133,5 +133,8 @@ fn decode(event: &Event) -> Report {
         latest_shared: Time(event.last_shared_success),
     };
     let at = Time(event.at);
+    if attempt.has(Attempt::OBSERVE_ONLY) {
+        return Report::Model(Fact::Unrefused { handshake, ending, at });
+    }
     Report::Model(Fact::HandshakeEnded { handshake, ending, at, successes })
 }

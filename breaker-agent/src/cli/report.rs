@@ -1,4 +1,6 @@
-//! `report`
+//! `report`: says whether it is safe to enforce, with a row for each upstream, Service and host.
+
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -7,38 +9,44 @@ use super::{
     client::Client,
     text::{self, BAD, BOLD, Cell, DIM, DOUBTFUL, GOOD},
 };
-use crate::api::{Report, Safety, Verdict};
+use crate::{
+    api::{Report, Safety, Verdict},
+    english::rounded,
+};
 
 pub fn report(global: &Global, output: Output) -> Result<()> {
     let report: Report = Client::new(global)?.get("/api/report", &())?;
     Ok(text::print(&if output.json { text::json_line(&report)? } else { render(&report) })?)
 }
 
-fn render(Report { since, now, verdict, upstreams }: &Report) -> String {
-    let headline = match verdict {
-        Verdict::Enforcing => "Everything is enforced already, so there is nothing to judge.",
-        Verdict::Safe => "It is safe to enforce: nothing that succeeded would have been stopped.",
-        Verdict::Doubtful => {
-            "Enforcing is probably safe, but look at the doubtful upstreams first."
-        }
-        Verdict::Unsafe => {
-            "It is not safe to enforce: calls that succeeded would have been stopped."
-        }
-    };
-    let span = format!("This covers the time since {since} ({}).", text::ago(since, now));
-    let heading = ["UPSTREAM", "MODE", "WOULD STOP", "SUCCEEDED", "VERDICT", "WHY"];
-    let table = text::table(heading, upstreams.iter().map(row).collect(), "");
-    text::line(headline, BOLD) + &text::line(&span, DIM) + "\n" + &table
+/// The verdict, and a table with the worst rows first.
+pub fn render(Report { since, now, summary, upstreams, .. }: &Report) -> String {
+    let span = format!(
+        "This goes back to {since} ({}). A row starts afresh when its settings change.",
+        text::ago(since, now)
+    );
+    let mut rows: Vec<_> = upstreams.iter().collect();
+    rows.sort_by_key(|row| std::cmp::Reverse(row.verdict));
+    let heading = ["UPSTREAM", "MODE", "WOULD STOP", "SUCCEEDED", "SAVES", "VERDICT", "WHY"];
+    let table = text::table(heading, rows.into_iter().map(row).collect(), "");
+    text::line(summary, BOLD) + &text::line(&span, DIM) + "\n" + &table
 }
 
-fn row(it: &Safety) -> [Cell; 6] {
-    let verdict = match it.verdict {
+fn row(row: &Safety) -> [Cell; 7] {
+    let verdict = match row.verdict {
         Verdict::Enforcing => "-".into(),
+        Verdict::Unknown => Cell("unknown".into(), DIM),
         Verdict::Safe => Cell("safe".into(), GOOD),
         Verdict::Doubtful => Cell("doubtful".into(), DOUBTFUL),
         Verdict::Unsafe => Cell("unsafe".into(), BAD),
     };
-    let [mode, would_stop, succeeded] =
-        [it.mode.to_string(), it.would_stop.to_string(), it.succeeded.to_string()].map(Cell::from);
-    [Cell(it.name.clone(), BOLD), mode, would_stop, succeeded, verdict, it.summary.clone().into()]
+    [
+        Cell(row.name.clone(), BOLD),
+        row.mode.to_string().into(),
+        row.would_stop.to_string().into(),
+        row.succeeded.to_string().into(),
+        rounded(Duration::from_millis(row.saved_ms)).into(),
+        verdict,
+        row.summary.clone().into(),
+    ]
 }

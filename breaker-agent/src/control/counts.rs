@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::atomic::Ordering::Relaxed};
 
-use breaker_core::{Counts, EndpointId, Scope, Successes, Time};
+use breaker_core::{CallTotals, Counts, EndpointId, Scope, Successes, Target, Time};
 
 use super::kernel::Kernel;
 use crate::{bpf::Maps, routes::Catalog};
@@ -19,6 +19,22 @@ impl<'a> Totals<'a> {
     /// Those of the proxy, and of the hooks if there are any.
     pub fn new(catalog: &'a Catalog, kernel: &'a Option<Kernel>) -> Self {
         Self { catalog, maps: kernel.as_ref().map(|kernel| &kernel.maps) }
+    }
+
+    /// The calls to an endpoint's upstream through the proxy, or to an address directly.
+    pub fn calls(&self, target: Target) -> CallTotals {
+        match target {
+            Target::Endpoint(id) => {
+                let proxy = self.catalog.endpoint(id).map(|it| &it.upstream.stops.proxy);
+                let stopped = proxy.map_or(0, |proxy| proxy.stopped.load(Relaxed));
+                CallTotals { calls: self.requests(id), stopped, forwarded: 0 }
+            }
+            Target::Address(at) => {
+                let it = self.maps.map(|maps| maps.counters(at, Scope::Shared)).unwrap_or_default();
+                let (stopped, forwarded) = (it.refused + it.xdp_reset, it.xdp_would_reset);
+                CallTotals { calls: it.successes + stopped + forwarded, stopped, forwarded }
+            }
+        }
     }
 }
 

@@ -43,11 +43,12 @@ impl Kernel {
 
     pub fn apply(
         &mut self,
-        Plan { targets, rules, write_cuts, .. }: &Plan,
+        Plan { targets, rules, write_cuts, refused_wrongly, .. }: &Plan,
         catalog: &Catalog,
         tables: &Tables,
         journal: &mut Journal,
     ) {
+        refused_wrongly.iter().for_each(|&at| self.refusals.on_refused_wrongly(at, catalog));
         for (at, scope, targets) in targets {
             let written = self.maps.set_targets(*at, *scope, targets);
             self.check(written, journal);

@@ -209,6 +209,7 @@ impl Control {
             }
             Event::Configured(catalog) => {
                 self.kernel.iter_mut().for_each(|kernel| kernel.collect(&self.catalog));
+                self.count_calls();
                 self.announcer.journal.on_configured(&self.catalog, &catalog);
                 self.catalog = catalog;
                 self.configure();
@@ -302,6 +303,7 @@ impl Control {
             if let Some(kernel) = &mut self.kernel {
                 kernel.collect(&self.catalog);
             }
+            self.count_calls();
             self.announcer.journal.sample(&self.catalog, now);
             self.traffic.sample(self.model.tables(), Totals::new(&self.catalog, &self.kernel), now);
             self.apply_holds();
@@ -309,7 +311,13 @@ impl Control {
         }
     }
 
+    fn count_calls(&mut self) {
+        let totals = Totals::new(&self.catalog, &self.kernel);
+        self.model.count_calls(|target| totals.calls(target), clock::now());
+    }
+
     fn snapshot(&mut self) -> Snapshot {
+        self.count_calls();
         // A deadline that has just passed is announced before anybody can see its effect.
         let now = clock::now();
         let plan = self.model.catch_up(now);
@@ -327,6 +335,7 @@ impl Control {
             condition: self.announcer.condition.clone(),
             pods: self.announcer.pods.names().clone(),
             waits: self.model.waits(now),
+            forecast: self.model.forecast().clone(),
             directory: self.directory.clone(),
             cgroups: self.cgroups.names.clone(),
             holds: self.holds.in_force(now),

@@ -39,6 +39,8 @@ pub struct Collected {
     so_far: Counters,
     /// Connections that the agent cut itself.
     pub freed_by_agent: u64,
+    /// Connects that would have been refused, and that the model found to have succeeded.
+    wrongly: u64,
 }
 
 impl Refusals {
@@ -51,8 +53,21 @@ impl Refusals {
         at: SocketAddr,
         owner: impl FnOnce() -> Option<Arc<Endpoint>>,
     ) -> &mut Collected {
-        let first = || Collected { owner: owner(), so_far: Counters::default(), freed_by_agent: 0 };
+        let first = || Collected {
+            owner: owner(),
+            so_far: Counters::default(),
+            freed_by_agent: 0,
+            wrongly: 0,
+        };
         self.addresses.entry(at).or_insert_with(first)
+    }
+
+    /// Counts a connect that enforcing would have refused, and that then succeeded.
+    pub fn on_refused_wrongly(&mut self, at: SocketAddr, catalog: &Catalog) {
+        if let Some(collected) = self.addresses.get_mut(&at) {
+            collected.wrongly += 1;
+            catalog.stops_of(collected.owner.as_ref()).connect.wrongly.fetch_add(1, Relaxed);
+        }
     }
 
     /// Call it before the address leaves the kernel's maps.
@@ -93,8 +108,7 @@ impl Collected {
     fn tally(&self) -> Tally {
         let Counters { would_refuse, xdp_would_reset, steered, freed, .. } = self.so_far;
         let would_refuse = would_refuse + xdp_would_reset;
-        let wrongly = self.so_far.would_refuse_wrongly;
-        Tally { refused: self.refused(), would_refuse, wrongly, steered, freed }
+        Tally { refused: self.refused(), would_refuse, wrongly: self.wrongly, steered, freed }
     }
 
     fn refused(&self) -> u64 {
@@ -111,7 +125,7 @@ impl Collected {
         let stops = catalog.stops_of(self.owner.as_ref());
         add(&stops.connect.stopped, now.refused, before.refused);
         add(&stops.connect.would_stop, now.would_refuse, before.would_refuse);
-        add(&stops.connect.wrongly, now.would_refuse_wrongly, before.would_refuse_wrongly);
+
         add(&stops.xdp.stopped, now.xdp_reset, before.xdp_reset);
         add(&stops.xdp.would_stop, now.xdp_would_reset, before.xdp_would_reset);
         add(&stops.steered, now.steered, before.steered);

@@ -1,91 +1,113 @@
-//! Whether it is safe to enforce: how much of what would have been stopped went on to succeed.
+//! Turns the model's forecast into the rows of the report on whether it is safe to enforce.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::collections::BTreeMap;
+
+use breaker_core::{Party, Remedy, Row};
 
 use crate::{
-    api::{Mode, Report, Safety, Verdict},
-    english::count,
-    routes::{Listed, Stops},
+    api::{self, Callee, Report, Safety},
+    routes::Listed,
     snapshot::Snapshot,
 };
 
 /// No upstream's name can begin with a parenthesis.
 pub const DISCOVERED: &str = "(discovered)";
-/// The first call after an outage succeeds while the circuit is still open, so a few always do.
-const TOLERATED_PERCENT: u64 = 5;
+const OTHERS: &str = "(others)";
+/// Services that no call has failed at get a row each, up to this many.
+const MAX_QUIET_SERVICES: usize = 500;
 
+/// A row for each listed upstream, each Service that has opted in, and each host that has failed.
 pub fn report(snapshot: &Snapshot) -> Report {
     let Snapshot { moment, catalog, condition, .. } = snapshot;
-    let listed = catalog.listed.iter().map(|it| of_upstream(snapshot, it));
-    let upstreams: Vec<_> = listed.chain(of_unlisted(snapshot)).collect();
-    Report {
-        since: moment.stamp(condition.started),
-        now: moment.stamp_millis(moment.now),
-        verdict: upstreams.iter().map(|it| it.verdict).max().unwrap_or(Verdict::Safe),
-        upstreams,
-    }
+    let mut rows: Vec<_> = catalog.listed.iter().map(|it| listed_row(snapshot, it)).collect();
+    let unlisted = unlisted_rows(snapshot);
+    // Discovery is in some mode even before it has found anything.
+    rows.extend(of_unlisted(snapshot).filter(|_| unlisted.is_empty()));
+    rows.extend(unlisted);
+    Report::of(moment.stamp(condition.started), moment.stamp_millis(moment.now), rows)
 }
 
+/// One upstream's row.
 pub fn of_upstream(snapshot: &Snapshot, listed: &Listed) -> Safety {
-    let mode = snapshot.mode_of(listed.endpoints.iter().map(|it| it.policy.enabled));
-    judge(&listed.config.name, mode, &listed.upstream.counters.stops)
+    listed_row(snapshot, listed).judged()
 }
 
+/// The sum for all addresses that are not listed, if those can have circuits.
 pub fn of_unlisted(snapshot: &Snapshot) -> Option<Safety> {
     let config = &snapshot.catalog.config;
     (snapshot.kernel.is_some() && config.has_unlisted()).then(|| {
-        judge(DISCOVERED, snapshot.mode_of([config.defaults.enabled]), &snapshot.catalog.discovered)
+        let mut sum = quiet_row(snapshot, DISCOVERED, Callee::Others, config.defaults.enabled);
+        let mode = sum.mode;
+        snapshot.forecast.unlisted().for_each(|(_, row)| sum.add(&counts(snapshot, row)));
+        Safety { mode, ..sum }.judged()
     })
 }
 
-fn judge(name: &str, mode: Mode, stops: &Stops) -> Safety {
-    let (would_stop, succeeded) = (stops.total(|it| &it.would_stop), stops.total(|it| &it.wrongly));
-    let (stopped, unseen) = (stops.total(|it| &it.stopped), stops.xdp.would_stop.load(Relaxed));
-    let would = format!("{} would have been stopped", count(would_stop, "call"));
-    let (verdict, summary) = match succeeded {
-        _ if mode == Mode::Enforcing => (
-            Verdict::Enforcing,
-            format!("It is enforced, and has had {} stopped.", count(stopped, "call")),
-        ),
-        0 if would_stop == 0 => (Verdict::Safe, "Nothing would have been stopped.".into()),
-        0 if unseen > 0 => {
-            (Verdict::Doubtful, format!("{would}. XDP cannot see how {unseen} of them ended."))
-        }
-        0 => (Verdict::Safe, format!("{would}, and none of them succeeded.")),
-        _ if succeeded * 100 <= would_stop * TOLERATED_PERCENT => (
-            Verdict::Doubtful,
-            format!(
-                "{would}, and {succeeded} of them succeeded, as happens when an outage ends. `recheck` or a shorter `reset_timeout` finds that sooner."
-            ),
-        ),
-        _ => (
-            Verdict::Unsafe,
-            format!(
-                "{would}, and {succeeded} of them succeeded. Raise `failure_threshold`, or narrow `break_on`, before you enforce."
-            ),
-        ),
-    };
-    Safety { name: name.into(), mode, verdict, stopped, would_stop, succeeded, unseen, summary }
+fn listed_row(snapshot: &Snapshot, listed: &Listed) -> Safety {
+    let row = snapshot.forecast.get(&Party::Upstream(listed.upstream.id));
+    Safety {
+        name: listed.config.name.clone(),
+        mode: snapshot.mode_of(listed.endpoints.iter().map(|it| it.policy.enabled)),
+        ..row.map(|row| counts(snapshot, row)).unwrap_or_default()
+    }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_verdict_follows_the_share_that_went_on_to_succeed() {
-        let verdict = |mode, would_stop, succeeded, by_xdp| {
-            let stops = Stops::default();
-            stops.connect.would_stop.store(would_stop, Relaxed);
-            stops.connect.wrongly.store(succeeded, Relaxed);
-            stops.xdp.would_stop.store(by_xdp, Relaxed);
-            judge("npm", mode, &stops).verdict
+/// The ports and the ClusterIPs of one Service share a row.
+fn unlisted_rows(snapshot: &Snapshot) -> Vec<Safety> {
+    let Snapshot { tables, directory, catalog, .. } = snapshot;
+    let mut rows = BTreeMap::<_, Safety>::new();
+    for (party, row) in snapshot.forecast.unlisted() {
+        let (kind, name) = match (row.address.and_then(|at| directory.at(at)), party) {
+            (Some((service, _)), _) => (Callee::Service, service.into()),
+            (None, Party::Host(name)) => (Callee::Host, name.to_string()),
+            (None, Party::Address(at)) => (Callee::Host, at.to_string()),
+            (None, _) => (Callee::Others, OTHERS.into()),
         };
-        assert_eq!(verdict(Mode::Observing, 0, 0, 0), Verdict::Safe);
-        assert_eq!(verdict(Mode::Observing, 100, 0, 0), Verdict::Safe);
-        assert_eq!(verdict(Mode::Observing, 100, 0, 1), Verdict::Doubtful);
-        assert_eq!(verdict(Mode::Mixed, 100, 5, 0), Verdict::Doubtful);
-        assert_eq!(verdict(Mode::Paused, 100, 6, 0), Verdict::Unsafe);
-        assert_eq!(verdict(Mode::Enforcing, 100, 6, 0), Verdict::Enforcing);
+        let policy = row.address.map_or(&catalog.config.defaults, |at| tables.unlisted_policy(at));
+        let mode = snapshot.mode_of([policy.enabled]);
+        let row = Safety { name: name.clone(), kind, mode, ..counts(snapshot, row) };
+        rows.entry((kind, name)).and_modify(|sum| sum.add(&row)).or_insert(row);
+    }
+    for (name, service) in directory.all_opted_in().take(MAX_QUIET_SERVICES) {
+        let enabled = service.ports.iter().any(|port| port.policy.enabled);
+        let quiet = || quiet_row(snapshot, name, Callee::Service, enabled);
+        rows.entry((Callee::Service, name.into())).or_insert_with(quiet);
+    }
+    rows.into_values().collect()
+}
+
+fn quiet_row(snapshot: &Snapshot, name: &str, kind: Callee, enabled: bool) -> Safety {
+    let observed_ms = snapshot.moment.now.since(snapshot.condition.started).as_millis() as u64;
+    let mode = snapshot.mode_of([enabled]);
+    Safety { name: name.into(), kind, mode, observed_ms, ..Safety::default() }
+}
+
+/// A row with no name, mode or verdict yet.
+fn counts(snapshot: &Snapshot, row: &Row) -> Safety {
+    let remedies = row.effects.iter().map(|(remedy, effect)| {
+        let remedy = match remedy {
+            Remedy::Refuse => api::Remedy::Refuse,
+            Remedy::Cut => api::Remedy::Cut,
+            Remedy::Steer => api::Remedy::Steer,
+            Remedy::Reject => api::Remedy::Reject,
+        };
+        let breaker_core::Effect { calls, harmed, unseen, saved } = *effect;
+        (remedy, api::Effect { calls, harmed, unseen, saved_ms: saved.as_millis() as u64 })
+    });
+    let remedies: BTreeMap<_, _> = remedies.collect();
+    let total = |part: fn(&api::Effect) -> u64| remedies.values().map(part).sum::<u64>();
+    let steered = remedies.get(&api::Remedy::Steer).map_or(0, |effect| effect.calls);
+    Safety {
+        observed_ms: snapshot.moment.now.since(row.since).as_millis() as u64,
+        calls: row.calls,
+        outages: row.outages,
+        stopped: row.stopped,
+        held: row.held,
+        would_stop: total(|effect| effect.calls) - steered,
+        succeeded: total(|effect| effect.harmed),
+        unseen: total(|effect| effect.unseen),
+        saved_ms: total(|effect| effect.saved_ms),
+        remedies,
+        ..Safety::default()
     }
 }

@@ -111,6 +111,11 @@ impl Directory {
         self.opted_in
     }
 
+    /// The Services that have opted in, by name.
+    pub fn all_opted_in(&self) -> impl Iterator<Item = (&str, &OptedIn)> {
+        self.services.iter().filter_map(|(name, it)| Some((&**name, it.opted_in.as_ref()?)))
+    }
+
     /// Each with the reason.
     pub fn left_alone(&self) -> impl Iterator<Item = (&str, &str)> {
         self.services

@@ -16,7 +16,7 @@ use liveness::Memory;
 pub use outcome::{BreakOn, Ending, Fault, Observation, Outcome};
 pub use policy::{Leaky, Liveness, Policy, Rate, Refuse};
 
-use crate::{Command, Time};
+use crate::{Command, Time, outages::APART};
 
 /// A failed probe holds a circuit open until so long after the next one was due, and no longer.
 const PROBE_GRACE: Duration = Duration::from_secs(60);
@@ -69,7 +69,7 @@ impl ProbeResult {
 pub struct Report {
     pub state: State,
     pub cause: Cause,
-    /// When it last closed, or first opened after that.
+    /// When it last closed or was forced, or else the first failure of its outage.
     pub since: Time,
     /// When a trial is next due. `None` when Closed, or forced Open with no end.
     pub retry_at: Option<Time>,
@@ -103,6 +103,8 @@ pub struct Circuit {
     /// The running total of successes that has been taken into account.
     successes: u64,
     history: VecDeque<Sample>,
+    /// When the unbroken run of failures began that the history ends with.
+    failing_since: Option<Time>,
     jitter: fastrand::Rng,
 }
 
@@ -115,6 +117,8 @@ enum Phase {
 
 #[derive(Clone, Debug)]
 struct Trip {
+    /// The first of the failures that led to it. Failed trials do not move it.
+    began: Time,
     opened: Time,
     until: Time,
     /// `/health` often answers while real requests fail, so probes cannot close such a trip.
@@ -149,6 +153,7 @@ impl Circuit {
             probes: Probes::default(),
             successes: 0,
             history: VecDeque::new(),
+            failing_since: None,
             jitter: fastrand::Rng::with_seed(seed),
         }
     }
@@ -216,6 +221,11 @@ impl Circuit {
         self.since
     }
 
+    /// While it has tripped, when the failures began that led to that.
+    pub(crate) fn began(&self) -> Option<Time> {
+        if let Phase::Tripped(trip) = &self.phase { Some(trip.began) } else { None }
+    }
+
     /// The state that an operator holds it in, if one does.
     pub(crate) fn forced(&self) -> Option<State> {
         if let Phase::Forced { state, .. } = self.phase { Some(state) } else { None }
@@ -244,7 +254,7 @@ impl Circuit {
         Report {
             state: self.state(now),
             cause: self.cause.clone(),
-            since: self.since,
+            since: self.began().unwrap_or(self.since),
             retry_at,
             forced: self.forced().is_some(),
             down,
@@ -471,14 +481,22 @@ impl Circuit {
     }
 
     fn open(&mut self, cause: Cause, by_status: bool, wait: Option<Duration>, now: Time) {
-        let (failed_trials, since) = match &self.phase {
-            Phase::Tripped(trip) => (trip.failed_trials.saturating_add(1), self.since),
-            _ => (0, now),
+        let (failed_trials, since, began) = match &self.phase {
+            Phase::Tripped(trip) => (trip.failed_trials.saturating_add(1), self.since, trip.began),
+            _ => (0, now, self.failing_since.unwrap_or(now)),
         };
         let until = now + wait.unwrap_or_else(|| self.backoff(failed_trials));
         let (passed_trials, slot, trials_over) = Default::default();
-        let trip =
-            Trip { opened: now, until, by_status, failed_trials, passed_trials, slot, trials_over };
+        let trip = Trip {
+            began,
+            opened: now,
+            until,
+            by_status,
+            failed_trials,
+            passed_trials,
+            slot,
+            trials_over,
+        };
         self.enter(Phase::Tripped(trip), cause, now);
         self.since = since;
         self.probes.passes_since_opening = 0;
@@ -491,6 +509,7 @@ impl Circuit {
     }
 
     fn close(&mut self, cause: Cause, now: Time) {
+        self.failing_since = None;
         self.enter(Phase::Closed(Memory::new(self.policy.liveness)), cause, now);
         self.probes = Probes { ever_passed: self.probes.ever_passed, ..Probes::default() };
     }
@@ -503,6 +522,13 @@ impl Circuit {
     }
 
     fn remember(&mut self, what: Sampled, now: Time) {
+        let has_failed = matches!(
+            what,
+            Sampled::Attempt(Observation::Fault(_)) | Sampled::Probe(Observation::Fault(_))
+        );
+        let goes_on = self.history.back().is_some_and(|last| now.since(last.at) <= APART);
+        self.failing_since =
+            has_failed.then(|| self.failing_since.filter(|_| goes_on).unwrap_or(now));
         if self.history.len() == HISTORY {
             self.history.pop_front();
         }

@@ -118,6 +118,15 @@ impl BreakOn {
         }
     }
 
+    /// Whether the client got an answer that it would rather have had than a 503, as a 404 is.
+    pub fn is_served(self, observation: &Observation) -> bool {
+        match observation {
+            Observation::Success | Observation::Fault(Fault::Slow) => true,
+            Observation::Fault(fault) => fault.status().is_some() && !self.counts(fault),
+            Observation::Void => false,
+        }
+    }
+
     /// How long the upstream asked to be left alone, if this policy listens.
     pub(crate) fn requested_wait(self, fault: &Fault) -> Option<Duration> {
         match *fault {

@@ -16,7 +16,7 @@ use std::{
 };
 
 use record::Record;
-pub(crate) use stalls::Stalls;
+pub(crate) use stalls::{Stalls, write_deadline};
 pub use types::{
     Connection, ConnectionOrder, Keepalive, Owner, Scan, SocketState, Wait, WaitState, Waiting,
     WriteCut, WriteStall,
@@ -134,6 +134,13 @@ impl Connections {
             self.records.entry(connection.id).and_modify(Record::on_ordered);
         }
         due.into_iter().map(|(_, connection, order)| (connection, order)).collect()
+    }
+
+    /// Those of a scan whose wait for an answer would be cut if they were enforced.
+    pub fn overdue(&self, scan: &Scan, tables: &Tables) -> Vec<Connection> {
+        let records =
+            scan.sockets.iter().filter_map(|socket| self.records.get(&socket.connection.id));
+        records.filter(|record| record.is_overdue(tables)).map(Record::connection).collect()
     }
 
     /// Takes in who holds a connection, and when it was probed. Returns the connection if it is known.

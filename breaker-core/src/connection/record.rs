@@ -209,11 +209,7 @@ impl Record {
         if self.is_silent_too_long(tables, limit) && is_enforced() {
             return Some(ConnectionOrder::Abort(Fault::Silence));
         }
-        let max_wait = tables.own_max_wait(address).or(tables.policy(address).max_wait);
-        if max_wait.is_some_and(|max_wait| self.seen >= self.progress.0 + max_wait)
-            && self.is_waited_on()
-            && is_enforced()
-        {
+        if self.is_past_max_wait(tables) && is_enforced() {
             let is_sure = self.seen.since(self.inspected) <= FRESH;
             return Some(if is_sure {
                 ConnectionOrder::Abort(Fault::NoProgress)
@@ -225,6 +221,22 @@ impl Record {
             (Some(probes), Some(limit)) => self.follow_up(probes, limit),
             _ => self.routine_look(limit),
         }
+    }
+
+    /// Whether it has waited for an answer for so long that it would be cut if it were enforced.
+    pub fn is_overdue(&self, tables: &Tables) -> bool {
+        let limit = || {
+            let policy = tables.policy(self.socket.connection.address);
+            policy.stall_timeout.filter(|_| policy.liveness != Liveness::Ignore)
+        };
+        (self.hello.is_some() && self.is_silent_too_long(tables, limit()))
+            || (self.only_reads() && self.is_past_max_wait(tables))
+    }
+
+    fn is_past_max_wait(&self, tables: &Tables) -> bool {
+        let address = self.socket.connection.address;
+        let max_wait = || tables.own_max_wait(address).or(tables.policy(address).max_wait);
+        self.is_waited_on() && max_wait().is_some_and(|limit| self.seen >= self.progress.0 + limit)
     }
 
     fn is_silent_too_long(&self, tables: &Tables, limit: Option<Duration>) -> bool {

@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, net::SocketAddr};
 
 use super::{Connection, WriteCut, WriteStall, record::stall_limit};
-use crate::{Scope, Tables, Time};
+use crate::{Liveness, Policy, Scope, Tables, Time};
 
 /// Stalls past this are not followed, and so not cut.
 pub const MAX_STALLS: usize = 16_384;
@@ -89,12 +89,11 @@ impl Stall {
     }
 
     fn cut(&self, tables: &Tables, at: SocketAddr, has_owner: bool) -> Option<WriteCut> {
-        let WriteStall { earlier: (sent, resent), .. } =
-            self.write.filter(|write| !write.has_own_timeout)?;
+        let write = self.write.filter(|write| !write.has_own_timeout)?;
         let (limit, health) = (stall_limit(tables, at, self.scope)?, tables.health(at, self.scope));
         let dials_fail = health.is_some_and(|health| health.dials_fail());
         let is_down = dials_fail && health.is_some_and(|health| health.tripped_by().is_some());
-        let is_lossy = (resent >= LOSSY.0 && resent.saturating_mul(LOSSY.1) >= sent)
+        let is_lossy = has_lost_packets(&write)
             || health.is_some_and(|health| health.is_lossy_since(self.since));
         let patience = if is_lossy && !is_down { limit * LOSSY_PATIENCE } else { limit };
         Some(WriteCut {
@@ -103,4 +102,15 @@ impl Stall {
             delays_retransmission: dials_fail,
         })
     }
+}
+
+fn has_lost_packets(&WriteStall { earlier: (sent, resent), .. }: &WriteStall) -> bool {
+    resent >= LOSSY.0 && resent.saturating_mul(LOSSY.1) >= sent
+}
+
+/// When a stalled write would be cut if it were enforced, going by its own packets alone.
+pub(crate) fn write_deadline(write: &WriteStall, policy: &Policy) -> Option<Time> {
+    let is_cut = !write.has_own_timeout && policy.liveness != Liveness::Ignore;
+    let limit = policy.stall_timeout.filter(|_| is_cut)?;
+    Some(write.since + if has_lost_packets(write) { limit * LOSSY_PATIENCE } else { limit })
 }

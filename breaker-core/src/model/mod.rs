@@ -13,11 +13,13 @@ use std::{collections::BTreeSet, mem::take, net::SocketAddr};
 use edits::{Edits, uses_rate};
 
 use crate::{
-    Check, EndpointId, Event, Plan, Scan, Scope, State, Subject, Successes, Tables, Target, Time,
-    Wait,
+    CallTotals, Check, Ending, EndpointId, Event, Ledger, Plan, Scan, Scope, State, Subject,
+    Successes, Tables, Target, Time, Transition, Wait,
     address::{Address, Health},
     connection::Connections,
     enforcement,
+    forecast::Forecast,
+    outages,
     plan::Rechecks,
     timers::Timers,
 };
@@ -43,6 +45,7 @@ pub trait Counts {
 pub struct Model {
     edits: Edits,
     connections: Connections,
+    forecast: Forecast,
     rechecks: Rechecks,
     /// When each address's waiting handshakes next count as a failure.
     waits: Timers<SocketAddr, Time>,
@@ -53,8 +56,8 @@ pub struct Model {
 impl Model {
     /// `seed` feeds the jitter.
     pub fn new(seed: u64) -> Self {
-        let (connections, rechecks, waits, troubled) = Default::default();
-        Self { edits: Edits::new(seed), connections, rechecks, waits, troubled }
+        let (connections, forecast, rechecks, waits, troubled) = Default::default();
+        Self { edits: Edits::new(seed), connections, forecast, rechecks, waits, troubled }
     }
 
     /// What it knows. Clone it for a snapshot.
@@ -69,9 +72,28 @@ impl Model {
         waits
     }
 
+    /// What enforcing would have done so far. Clone it for a snapshot.
+    pub fn forecast(&self) -> &Ledger {
+        self.forecast.ledger()
+    }
+
+    /// Adds the calls that were only counted to the forecast. Each time it reads a few hundred totals.
+    pub fn count_calls(&mut self, read: impl Fn(Target) -> CallTotals, now: Time) {
+        self.forecast.count_calls(read, &self.edits.tables, now);
+    }
+
     /// Takes in one event.
     pub fn handle(&mut self, event: Event, now: Time) -> Plan {
-        self.step(now, |model| model.apply(event, now))
+        self.step(now, |model| {
+            let Edits { tables, planner, .. } = &mut model.edits;
+            model.forecast.on_event(&event, tables, &mut planner.plan, now);
+            let changes_settings = matches!(event, Event::Configured(_) | Event::Services(_));
+            model.apply(event, now);
+            if changes_settings {
+                outages::on_configured(&mut model.edits.tables, now);
+                model.forecast.follow_settings(&model.edits.tables, now);
+            }
+        })
     }
 
     /// When to call [`Model::on_deadline`] next.
@@ -110,9 +132,10 @@ impl Model {
 
     /// Takes in the state of the guarded connections.
     pub fn on_scan(&mut self, scan: &Scan, counts: &impl Counts, now: Time) -> Plan {
-        self.step(now, |Self { edits, connections, .. }| {
+        self.step(now, |Self { edits, connections, forecast, .. }| {
             let findings = connections.on_scan(scan, &edits.tables, counts);
             evidence::on_findings(edits, findings, scan.at, now);
+            forecast.on_scan(scan, connections.overdue(scan, &edits.tables), &edits.tables, counts);
             edits.planner.plan.orders.extend(connections.orders(scan, &edits.tables));
         })
     }
@@ -161,7 +184,10 @@ impl Model {
                 evidence::on_ended(edits, &handshake, ending, took, successes, now);
             }
             Event::HandshakesLost => evidence::forget_waiting(edits),
-            Event::Unrefused(at, scope) => evidence::on_unrefused(edits, at, scope, now),
+            Event::Unrefused { handshake, ending: Ending::Established, .. } => {
+                evidence::on_unrefused(edits, handshake.address, handshake.scope, now);
+            }
+            Event::Unrefused { .. } | Event::Unrejected { .. } => {}
             Event::Checked {
                 check: Check::Recheck { address, scope, .. },
                 from,
@@ -177,7 +203,7 @@ impl Model {
             Event::Stalled(connection, stall) => {
                 evidence::on_stalled(edits, connection, stall.since, Some(stall), now);
             }
-            Event::StallEnded(connection) => {
+            Event::StallEnded(connection) | Event::StallClosed(connection) => {
                 edits.stalls.on_ended(connection, true);
                 edits.touched.insert(connection.address);
             }
@@ -325,32 +351,32 @@ impl Model {
     /// Takes in the rules and transitions that the plan has gained since it had so many of each.
     fn record_outages(&mut self, (rules, transitions): (usize, usize), now: Time) {
         let Edits { tables, planner, .. } = &mut self.edits;
-        let Tables { outages, names, addresses, .. } = tables;
-        for transition in &planner.plan.transitions[transitions..] {
-            let (target, name) = match transition.subject {
-                Subject::Endpoint(id) => (Target::Endpoint(id), None),
-                Subject::Address(at, _) => (Target::Address(at), names.of(at.ip()).next()),
+        let is_down = |tables: &Tables, at| {
+            let mut scopes = tables.addresses.get(at).into_iter().flat_map(Address::scopes);
+            scopes.any(|(_, health)| health.circuit().open_until().is_some())
+        };
+        for Transition { subject, to, .. } in &planner.plan.transitions[transitions..] {
+            let target = match *subject {
+                Subject::Endpoint(id) => Target::Endpoint(id),
+                Subject::Address(at, _) => Target::Address(at),
             };
-            let mut scopes = match target {
-                Target::Address(at) => addresses.get(at),
-                Target::Endpoint(_) => None,
-            }
-            .into_iter()
-            .flat_map(Address::scopes);
-            let goes_on = scopes.any(|(_, health)| health.circuit().opened_at().is_some());
-            if transition.to.state != State::Closed || !goes_on {
-                outages.on_transition(
-                    target,
-                    (transition.to.state, &transition.to.cause),
-                    name,
-                    now,
-                );
+            if to.state == State::Open {
+                if outages::on_opened(tables, target, &to.cause, now) && !to.forced {
+                    self.forecast.on_outage(target, tables, now);
+                }
+            } else if to.state == State::Closed
+                && !matches!(target, Target::Address(at) if is_down(tables, at))
+            {
+                tables.outages.on_ended(target, true, now);
             }
         }
-        // An address may be refused or steered from with no failure of its own.
-        for &(at, _, rule) in &planner.plan.rules[rules..] {
+        for &(at, scope, rule) in &planner.plan.rules[rules..] {
+            self.forecast.on_rule((at, scope), rule, tables, now);
+            // An address may be refused or steered from with no failure of its own.
             if rule.is_some_and(|rule| rule.held_until.is_some() || rule.steers()) {
-                outages.begin(Target::Address(at), names.of(at.ip()).next(), now);
+                tables.outages.begin(Target::Address(at), tables.names.of(at.ip()).next(), now);
+            } else if rule.is_none() && !is_down(tables, at) {
+                tables.outages.on_ended(Target::Address(at), false, now);
             }
         }
     }

@@ -52,10 +52,8 @@ pub fn endpoint_report(tables: &Tables, id: EndpointId, now: Time) -> Option<Rep
         _ => own,
     };
     // Whichever circuit explains the state at this moment, the outage has one beginning.
-    let outage =
-        tables.outages.get(Target::Endpoint(id)).filter(|outage| outage.recovered.is_none());
-    if let Some((opened, _)) = outage.and_then(|outage| outage.opened.as_ref()) {
-        report.since = if report.state == State::Closed { report.since } else { *opened };
+    if report.state != State::Closed {
+        report.since = tables.outages.running(Target::Endpoint(id)).unwrap_or(report.since);
     }
     Some(report)
 }

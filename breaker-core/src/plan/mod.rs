@@ -51,6 +51,8 @@ pub struct Plan {
     pub steering: Vec<(SocketAddr, Scope, Option<SocketAddr>)>,
     /// For the metrics: handshakes that failed, or kept waiting.
     pub failed_handshakes: Vec<(SocketAddr, Fault)>,
+    /// And connects that enforcing would have refused, and that then proved it wrong.
+    pub refused_wrongly: Vec<SocketAddr>,
 }
 
 /// A circuit has changed its state.

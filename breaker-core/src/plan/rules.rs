@@ -8,7 +8,7 @@ use std::{net::SocketAddr, time::Duration};
 use super::{Enforcement, enforcement, steering};
 use crate::{
     Cause, Circuit, Refuse, Report, Route, Scope, State, Tables, Target, Time, address::Address,
-    circuit::SLOT_GRACE, is_public,
+    circuit::SLOT_GRACE, is_public, outages,
 };
 
 /// What the kernel is to do about one address, in one scope.
@@ -100,6 +100,9 @@ pub fn address_reports(
                 forced: forced || refusal.as_ref().is_some_and(|refusal| refusal.forced),
             };
             let mut report = circuit.report(now);
+            if scope == Scope::Shared && (report.state != State::Closed || refusal.is_some()) {
+                report.since = outages::address_down_since(tables, at).unwrap_or(report.since);
+            }
             if let Some(refusal) = refusal.filter(|_| report.state != State::Open) {
                 report.cause = Cause::EndpointOpen(refusal.cause.clone().into());
                 report.retry_at = Some(refusal.until).filter(|&until| until != Time::NEVER);

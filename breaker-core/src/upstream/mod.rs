@@ -35,7 +35,7 @@ pub(crate) struct Upstream {
 pub(crate) struct Endpoint {
     pub upstream: UpstreamId,
     pub fallback: bool,
-    probed: bool,
+    pub probed: bool,
     /// It learns from proxied requests and probes.
     pub circuit: Circuit,
     pub addresses: Vec<SocketAddr>,
@@ -110,6 +110,11 @@ impl Upstreams {
     /// Every endpoint, in no order.
     pub fn endpoints(&self) -> impl Iterator<Item = (EndpointId, &Endpoint)> {
         self.endpoints.iter().map(|(&id, endpoint)| (id, &**endpoint))
+    }
+
+    /// One endpoint of each upstream, in no order.
+    pub fn first_endpoints(&self) -> impl Iterator<Item = EndpointId> {
+        self.upstreams.values().filter_map(|upstream| upstream.endpoints.first().copied())
     }
 
     /// Whether the endpoint is in the default pool, and not alone there.

@@ -274,8 +274,9 @@ fn an_outage_has_one_beginning_whichever_circuit_explains_it() {
     assert_eq!(rig.report(A).since, began);
     rig.send(Event::Command(Target::Endpoint(A), Command::Reset));
     rig.wait(5.0);
+    let calm = rig.now;
     rig.handshakes(3, X, SHARED, Ending::TimedOut);
-    assert_eq!(rig.report(A).since, rig.now);
+    assert!(rig.report(A).since > calm);
 }
 
 #[test]

@@ -6,6 +6,8 @@ mod circuit;
 mod connections;
 mod dials;
 mod evidence;
+mod forecast;
+mod outages;
 mod pods;
 mod pools;
 mod properties;

@@ -1,13 +1,13 @@
 //! This module chooses which endpoint a request tries first, and which after that. It is handed the
 //! rotation that the model published, and returns a permit for one of its members.
 
-use std::{rc::Rc, sync::Arc, time::Duration};
+use std::{cell::OnceCell, rc::Rc, sync::Arc, time::Duration};
 
-use breaker_core::{EndpointId, Member};
+use breaker_core::{EndpointId, Member, Pass};
 
 use crate::{
     clock,
-    proxy::upstream::{Permit, Worker},
+    proxy::upstream::{ObservedRequest, Permit, Worker},
     routes::{Endpoint, Route},
 };
 
@@ -21,12 +21,13 @@ pub struct Choice<'a> {
     route: &'a Route,
     turn: usize,
     tried: Vec<EndpointId>,
+    observed: OnceCell<Rc<ObservedRequest>>,
 }
 
 impl<'a> Choice<'a> {
     /// Starts a request's choice, at place `turn` in the round robin.
     pub fn new(worker: &'a Rc<Worker>, route: &'a Route, turn: usize) -> Self {
-        Self { worker, route, turn, tried: Vec::new() }
+        Self { worker, route, turn, tried: Vec::new(), observed: OnceCell::new() }
     }
 
     /// `wanted` goes before the rotation, as long as it is usable. `None` if other requests have
@@ -59,7 +60,16 @@ impl<'a> Choice<'a> {
         let mut left = rotation
             .order(self.turn)
             .filter(|member| suits(member) && !self.tried.contains(&member.endpoint.id));
-        left.find_map(|member| Permit::issue(self.worker, member, rotation.blocked.is_some()))
+        left.find_map(|member| Permit::issue(self.worker, member, || self.observed(member)))
+    }
+
+    fn observed(&self, Member { endpoint, .. }: &Candidate) -> Rc<ObservedRequest> {
+        let first = || {
+            let mut all = self.route.rotation.order(0);
+            let has_alternative = all.any(|member| matches!(member.pass, Pass::Free(_)));
+            Rc::new(ObservedRequest::new(&self.worker.events, endpoint, has_alternative))
+        };
+        self.observed.get_or_init(first).clone()
     }
 }
 

@@ -79,9 +79,7 @@ async fn try_endpoints(
         Some(None) => return reply::shed(upstream, route),
         slot => slot.flatten(),
     };
-    if route.rotation.blocked.is_some() {
-        counters.stops.proxy.would_stop.fetch_add(1, Relaxed);
-    }
+
     config.retry_budget_percent.inspect(|&percent| counters.retry_budget.earn(percent));
     let origin = upstream.affinity.get(outbound.path.path());
     let mut choice = Choice::new(&client.worker, route, counters.turn.fetch_add(1, Relaxed));

@@ -6,12 +6,14 @@ mod blame;
 mod connection;
 pub mod exchange;
 mod liveness;
+mod observed;
 mod permit;
 mod pool;
 mod relay;
 
 pub use blame::Blame;
 pub use connection::{Connection, ConnectionKind};
+pub use observed::ObservedRequest;
 pub use permit::{Permit, Worker};
 pub use pool::Pools;
 pub use relay::Relay;

@@ -14,7 +14,7 @@ use breaker_core::{Event, Member, Observation, Outcome, Pass, Stamp};
 use futures_util::future::LocalBoxFuture;
 use tokio::task::spawn_local;
 
-use super::{blame::Blame, pool::Pools};
+use super::{blame::Blame, observed::ObservedRequest, pool::Pools};
 use crate::{clock, event::Events, proxy::body::Stage, routes::Endpoint};
 
 /// Requests that are still awaited after their clients hung up, for each endpoint.
@@ -46,10 +46,8 @@ enum Kind {
         generation: u32,
     },
     Trial(Rc<Trial>),
-    /// Let by only because enforcement is off. `would_reject` if it would have got a 503.
-    ObserveOnly {
-        would_reject: bool,
-    },
+    /// Let by only because enforcement is off.
+    ObserveOnly(Rc<ObservedRequest>),
 }
 
 /// However its request ends, the slot is given back.
@@ -82,15 +80,16 @@ impl Drop for Trial {
 }
 
 impl Permit {
-    /// `None` if another request took the trial slot first.
+    /// `None` if another request took the trial slot first. `observed` is asked for only if the
+    /// endpoint would have been skipped, were enforcement on.
     pub fn issue(
         worker: &Rc<Worker>,
         Member { endpoint, pass, .. }: &Member<Arc<Endpoint>>,
-        would_reject: bool,
+        observed: impl FnOnce() -> Rc<ObservedRequest>,
     ) -> Option<Self> {
         let kind = match *pass {
             Pass::Free(generation) => Kind::Plain { generation },
-            Pass::ObserveOnly => Kind::ObserveOnly { would_reject },
+            Pass::ObserveOnly => Kind::ObserveOnly(observed()),
             Pass::Trial(slot) => match endpoint.state.claim_trial(slot, clock::now()) {
                 Some(stamp) => {
                     let (events, endpoint) = (worker.events.clone(), endpoint.clone());
@@ -98,7 +97,7 @@ impl Permit {
                     Kind::Trial(Rc::new(Trial { events, endpoint, stamp: Cell::new(Some(stamp)) }))
                 }
                 None if slot.enforced => return None,
-                None => Kind::ObserveOnly { would_reject: false },
+                None => Kind::ObserveOnly(observed()),
             },
         };
         Some(Self { worker: worker.clone(), endpoint: endpoint.clone(), kind })
@@ -164,23 +163,10 @@ impl Permit {
             (&Kind::Plain { generation }, Outcome::Failure) => {
                 send(&self.worker.events, endpoint, Stamp { generation, trial: None }, observation);
             }
-            (Kind::ObserveOnly { would_reject: true }, _) if self.was_served(observation) => {
-                endpoint.upstream.stops.proxy.wrongly.fetch_add(1, Relaxed);
-            }
+            (Kind::ObserveOnly(request), _) => request.on_attempt(observation),
             _ => {}
         }
         false
-    }
-
-    /// A 404 is an answer that the client would rather have had than a 503.
-    fn was_served(&self, observation: &Observation) -> bool {
-        match observation {
-            Observation::Success => true,
-            Observation::Fault(fault) => {
-                fault.status().is_some() && !self.endpoint.policy.break_on.counts(fault)
-            }
-            Observation::Void => false,
-        }
     }
 
     /// Awaits `work`. If this is dropped first, so is the work, and `cancelled` says what that means.
