@@ -28,6 +28,8 @@ pub enum Launch {
     Sidecar,
     /// With two capabilities, inside the cgroup of a [`crate::Node`].
     OnNode,
+    /// The same as root, which may enter the pods' network namespaces.
+    RootOnNode,
 }
 
 pub struct Agent {
@@ -44,14 +46,14 @@ impl Lab {
         let restricted = std::env::var_os("BREAKER_TEST_TWO_CAPABILITIES").is_some();
         let wrapper = match how {
             Launch::Usual if restricted => return self.launch(Launch::TwoCapabilities),
-            Launch::Usual | Launch::Root => vec!["env"],
+            Launch::Usual | Launch::Root | Launch::RootOnNode => vec!["env"],
             Launch::TwoCapabilities | Launch::OnNode => [&NOBODY[..], &TWO_CAPABILITIES].concat(),
             Launch::Unprivileged => NOBODY.into(),
             Launch::Sidecar => vec!["unshare", "--pid", "--kill-child", "--mount-proc"],
         };
         let cgroup = match how {
             Launch::Sidecar => self.guarded.clone(),
-            Launch::OnNode => self.cgroup.join("kubepods/agent"),
+            Launch::OnNode | Launch::RootOnNode => self.cgroup.join("kubepods/agent"),
             _ => self.cgroup.join("agent"),
         };
         let mut command = Self::command_in(&cgroup, wrapper[0]);

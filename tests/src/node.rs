@@ -16,6 +16,8 @@ const API: &str = "127.0.0.1:6443";
 #[derive(Default)]
 struct Api {
     pods: Vec<Value>,
+    /// Each with the name of its resource, such as `services`.
+    others: Vec<(&'static str, Value)>,
     /// It answers 403 to requests whose head contains this.
     forbidden: Option<&'static str>,
     watches: Vec<TcpStream>,
@@ -50,6 +52,11 @@ impl Node {
         cgroup
     }
 
+    /// Adds an object to a resource such as `services`. Call it before the agent starts.
+    pub fn add(&self, resource: &'static str, object: Value) {
+        self.api.lock().unwrap().others.push((resource, object));
+    }
+
     /// Also ends the running watches.
     pub fn forbid(&self, requests: Option<&'static str>) {
         let api = &mut *self.api.lock().unwrap();
@@ -58,14 +65,19 @@ impl Node {
     }
 
     pub fn agent(&self, lab: &Lab, policy: &str) -> Agent {
+        self.agent_with(lab, policy, "", Launch::OnNode)
+    }
+
+    /// `tables` are added to its config.
+    pub fn agent_with(&self, lab: &Lab, policy: &str, tables: &str, how: Launch) -> Agent {
         let kubeconfig = json!({
             "current-context": "lab",
             "clusters": [{"name": "lab", "cluster": {"server": format!("http://{API}")}}],
             "contexts": [{"name": "lab", "context": {"cluster": "lab"}}],
         });
         let kubeconfig = lab.write("kubeconfig", kubeconfig.to_string());
-        let config = Lab::policy(policy) + "[kernel]\ncgroup = 'pods'\ndiscover = true\n";
-        lab.agent_with(&config, Launch::OnNode, |command| {
+        let config = Lab::policy(policy) + "[kernel]\ncgroup = 'pods'\ndiscover = true\n" + tables;
+        lab.agent_with(&config, how, |command| {
             command.env("KUBECONFIG", kubeconfig).env("NODE_NAME", "lab");
         })
     }
@@ -82,7 +94,11 @@ fn answer(mut client: Raw, api: &Mutex<Api>) {
         client.write("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n");
         return api.watches.push(client.0);
     } else {
-        (200, json!({"metadata": {"resourceVersion": "1"}, "items": api.pods}))
+        let asked =
+            api.others.iter().filter(|(resource, _)| head.contains(&format!("/{resource}?")));
+        let pods = api.pods.iter().filter(|_| head.contains("/pods?"));
+        let items: Vec<_> = asked.map(|(_, object)| object).chain(pods).collect();
+        (200, json!({"metadata": {"resourceVersion": "1"}, "items": items}))
     };
     client.write(&format!("HTTP/1.1 {status} \r\nconnection: close\r\n\r\n{body}\n"));
 }

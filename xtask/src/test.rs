@@ -20,7 +20,7 @@ pub struct Options {
     /// The dashboard, in headless Chromium, with an accessibility check
     #[arg(long)]
     browser: bool,
-    /// The metrics, the alert rules and the Grafana dashboard's queries, with Prometheus
+    /// The metrics, the alert rules and the Grafana dashboard's queries, with Prometheus and Alertmanager
     #[arg(long)]
     monitoring: bool,
     /// The kernel tests on Debian's Linux 5.10, 6.1 and 6.12, in QEMU
@@ -105,7 +105,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         suite("browser", "1", &agent, &variables)?;
     }
     if all || monitoring {
-        setup::packages(sh, &["prometheus"])?;
+        setup::packages(sh, &["prometheus", "prometheus-alertmanager"])?;
         suite("monitoring", "2", &agent, &[])?;
     }
     if all || kernels {
