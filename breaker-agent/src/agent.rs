@@ -17,7 +17,6 @@ use nix::sys::{
 };
 use tokio::{
     sync::{mpsc, watch},
-    task::spawn_local,
     time::{Interval, MissedTickBehavior, interval, sleep, timeout},
 };
 
@@ -29,7 +28,7 @@ use crate::{
     control,
     event::{Event, Events},
     net::Dialer,
-    observe::{Listeners, Reload, SaveOnDrop, Shared, SocketFile, StateFile, Webhook},
+    observe::{FlushOnDrop, Listeners, Reload, SaveOnDrop, Shared, SocketFile, StateFile, Webhook},
     proxy::{Bound, Proxy},
     routes::Catalog,
     snapshot::{Attachment, Part, Snapshot},
@@ -66,6 +65,7 @@ pub struct Agent {
     polls: Interval,
     _socket: Option<SocketFile>,
     _last_save: Option<SaveOnDrop>,
+    _last_post: FlushOnDrop,
 }
 
 /// Something for [`Agent::attend`] to do.
@@ -122,7 +122,7 @@ impl Agent {
             dialer: catalog.dialer.clone(),
             events: events.clone(),
         };
-        spawn_local(webhook.follow(published.clone()));
+        let _last_post = webhook.start(published.clone())?;
         let shared = Shared {
             events: events.clone(),
             published,
@@ -170,6 +170,7 @@ impl Agent {
             polls,
             _socket,
             _last_save: saver.map(SaveOnDrop),
+            _last_post,
         };
         let bound = agent.proxy.bind(&agent.catalog.config)?;
         agent.follow(bound);
@@ -334,6 +335,9 @@ impl Agent {
         self.ready.send_replace(false);
         self.hooks = None;
         self.reloads.close();
+        let stopping =
+            "the agent is stopping, so no connection is refused, steered or cut any more";
+        self.events.send(Event::Trouble(Part::Stopping, Some(stopping.into()))).await;
         if self.proxy.has_ports() && !delay.is_zero() {
             self.proxy.begin_leaving();
             sleep(delay).await;

@@ -97,6 +97,8 @@ pub enum Part {
     StateFile,
     PodEvents,
     Webhook,
+    /// The agent has been told to end, and only lets running requests finish.
+    Stopping,
 }
 
 /// What the hooks have counted, and what their maps hold.
@@ -204,7 +206,21 @@ impl Snapshot {
     pub fn mode(&self) -> Mode {
         let config = &self.catalog.config;
         let unlisted = config.has_unlisted().then_some(config.defaults.enabled);
-        self.mode_of(config.endpoints().map(|it| it.policy.enabled).chain(unlisted))
+        self.as_guarded(
+            self.mode_of(config.endpoints().map(|it| it.policy.enabled).chain(unlisted)),
+        )
+    }
+
+    /// `mode` is what the switches say, which holds only while the hooks are in place.
+    pub fn as_guarded(&self, mode: Mode) -> Mode {
+        if self.has_lost_hooks() { Mode::Unguarded } else { mode }
+    }
+
+    /// XDP needs no cgroup, and goes on without it.
+    fn has_lost_hooks(&self) -> bool {
+        let Condition { troubles, attachment, .. } = &self.condition;
+        troubles.contains_key(&Part::Stopping)
+            || (troubles.contains_key(&Part::Cgroup) && attachment.interfaces.is_empty())
     }
 
     /// The mode of some circuits, given whether the policy of each is `enabled`.
@@ -256,6 +272,7 @@ impl Snapshot {
 
     pub fn is_in_force(&self, AddressReport { address, scope, .. }: &AddressReport) -> bool {
         self.kernel.as_ref().is_some_and(|kernel| !kernel.unwritten.contains(&(*address, *scope)))
+            && !self.has_lost_hooks()
             && enforcement(&self.tables, Target::Address(*address), *scope).is_enforced()
     }
 

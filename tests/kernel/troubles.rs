@@ -172,6 +172,11 @@ fn a_cgroup_that_is_made_anew_is_guarded_again() {
     fs::remove_dir(&lab.guarded).unwrap();
     agent.await_log("was removed, and nothing in it is guarded");
     assert_contains!(agent.cli(&["status"]), "Problem: the cgroup");
+    let status = agent.status();
+    assert_eq!(
+        [&status["mode"], &status["down"][0]["effect"]],
+        ["unguarded", "Nothing is stopped."]
+    );
     assert_eq!(agent.metric("breaker_degraded", &["part=cgroup"]), 1.0);
     fs::create_dir(&lab.guarded).unwrap();
     until("it refuses again", || lab.dial(A) == Dial::Refused);
@@ -281,4 +286,35 @@ fn an_admin_port_that_is_taken_names_its_key_and_does_not_stop_a_sidecar_from_gu
     until("it takes commands", || cli(&["force", "open", A]).0 == 0);
     assert_eq!(lab.dial(A), Dial::Refused);
     assert_contains!(cli(&["status"]).1, "set admin.listen to another");
+}
+
+#[test]
+fn a_user_look_up_that_hangs_holds_up_neither_the_status_nor_a_pause() {
+    let lab = Lab::new();
+    let agent = lab.agent_with(&Lab::direct(&[A], "", ""), Launch::Root, |_| {});
+    agent.cli(&["force", "open", A]);
+    assert_eq!(lab.dial(A), Dial::Refused);
+    // To open a pipe that nobody writes blocks for ever, as a directory server that is down does.
+    let pipe = lab.path("passwd");
+    sh(&format!("mkfifo {pipe:?} && mount --bind {pipe:?} /etc/passwd"));
+    assert_eq!(agent.status()["callers"][0]["user"], "0");
+    succeed(agent.command(&["pause"]).env("SUDO_USER", "operator"));
+    assert_eq!(
+        (get(Agent::ADMIN, "/healthz").status, &agent.status()["paused"]),
+        (200, &true.into())
+    );
+    nix::mount::umount2("/etc/passwd", nix::mount::MntFlags::MNT_DETACH).unwrap();
+}
+
+#[test]
+fn among_eighty_outages_each_names_who_was_refused() {
+    let lab = Lab::new();
+    let targets: Vec<_> = (1_000..1_080).map(|port| format!("192.0.2.10:{port}")).collect();
+    let targets: Vec<_> = targets.iter().map(String::as_str).collect();
+    let agent = lab.agent(&Lab::direct(&targets, "", ""));
+    agent.cli(&["force", "open", "web"]);
+    targets.iter().for_each(|target| assert_eq!(lab.dial(target), Dial::Refused));
+    let down = agent.status()["down"].take();
+    let named = down.as_array().unwrap().iter().filter(|outage| outage["callers_total"] == 1);
+    assert_eq!(named.count(), 80);
 }

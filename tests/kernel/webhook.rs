@@ -3,6 +3,7 @@
 use std::net::TcpListener;
 
 use breaker_tests::*;
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::{A, B, C};
@@ -85,4 +86,41 @@ fn a_receiver_that_is_down_holds_up_nothing() {
     assert_eq!(lab.dial(A), Dial::Connected);
     agent.await_log("the webhook takes no transitions: connect timeout");
     assert_keeps_the_secret(&agent);
+}
+
+#[test]
+fn a_job_that_ends_at_its_first_refusal_still_posts_it() {
+    let (lab, listener) = (Lab::new(), TcpListener::bind(RECEIVER).unwrap());
+    let config = Lab::direct(&[A], "", "") + &format!("[admin]\nwebhook = 'http://{RECEIVER}/'");
+    let script = format!("for try in 1 2 3 4; do curl -s {A}; done");
+    let mut job = Process::quiet(lab.exec(Some(&config)).args(["sh", "-c", &script]));
+    assert_eq!(receive(&listener, 200).1["events"][0]["to"], "open");
+    assert_eq!(job.wait().code(), Some(7));
+}
+
+#[test]
+fn a_receiver_that_never_answers_does_not_keep_the_agent_from_ending() {
+    let (lab, _deaf) = (Lab::new(), TcpListener::bind(RECEIVER).unwrap());
+    let mut agent = agent(&lab);
+    agent.cli(&["force", "open", "web"]);
+    agent.process.signal(Signal::SIGTERM);
+    assert!(agent.process.wait().success());
+    assert_contains!(agent.log(), "the last transitions may be lost");
+}
+
+#[test]
+fn the_body_has_a_text_for_slack_in_which_no_name_is_markup() {
+    const NAME: &str = "<!channel>@here";
+    let (lab, listener) = (Lab::new(), TcpListener::bind(RECEIVER).unwrap());
+    let tables = format!(
+        "[upstreams.'{NAME}']\nendpoints = ['{A}']\n[admin]\nwebhook = 'http://{RECEIVER}/'"
+    );
+    let agent = lab.agent(&(Lab::policy("") + &tables));
+    agent.cli(&["force", "open", A]);
+    let batch = receive(&listener, 200).1;
+    let text = batch["text"].as_str().unwrap();
+    assert_contains!(text, format!("here:{A} is open: address {A}: forced open by an operator"));
+    assert!(!text.contains(['<', '>']) && !text.contains("@here"), "{text}");
+    assert_eq!(batch["mrkdwn"], false);
+    assert_eq!(batch["events"][1]["target"], format!("{NAME}:{A}"));
 }

@@ -1,5 +1,7 @@
 //! The metrics, the alert rules and the Grafana dashboard, as Prometheus sees them.
 
+mod alertmanager;
+
 use std::{collections::BTreeSet, fs, process::Command};
 
 use breaker_tests::*;

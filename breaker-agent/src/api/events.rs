@@ -1,5 +1,8 @@
 //! What has happened.
 
+use std::sync::Arc;
+
+use breaker_core::Target;
 use serde::{Deserialize, Serialize};
 
 use super::{State, Who};
@@ -24,6 +27,9 @@ pub struct Event {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub to: Option<State>,
     pub reason: String,
+    /// The circuits that a command has changed, on whose pages it belongs.
+    #[serde(skip)]
+    pub circuits: Arc<[Target]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,5 +71,10 @@ pub struct Batch<'a> {
     pub agent: &'a str,
     /// With an event's id, this tells a batch that has arrived twice.
     pub started: &'a str,
+    /// The same in a line each, which is what a Slack-style webhook shows.
+    pub text: String,
+    /// These are false, so that Slack takes no name for markup, and fetches none.
+    pub mrkdwn: bool,
+    pub unfurl_links: bool,
     pub events: &'a [Event],
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Backends, Caller, Circuit, Event, HoldInForce, Mode, Who};
+use super::{Backends, Caller, Circuit, Event, HoldInForce, Mode, Outage, Who};
 
 /// `GET /api/explain?target=`
 #[derive(Debug, Serialize, Deserialize)]
@@ -21,6 +21,8 @@ pub struct Explanation {
     pub would_stop: u64,
     pub steered: u64,
     pub freed: u64,
+    #[serde(default)]
+    pub down: Vec<Outage>,
     pub circuits: Vec<Explained>,
     pub callers: Vec<Caller>,
     pub mode: Mode,

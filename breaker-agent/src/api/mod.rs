@@ -5,6 +5,7 @@ mod events;
 mod explain;
 mod fleet;
 mod job;
+mod overview;
 mod report;
 mod status;
 mod waits;
@@ -16,6 +17,7 @@ pub use events::*;
 pub use explain::*;
 pub use fleet::*;
 pub use job::*;
+pub use overview::*;
 pub use report::*;
 use serde::{Deserialize, Serialize};
 pub use status::*;
@@ -81,6 +83,8 @@ pub enum Mode {
     /// It differs by upstream, endpoint or pod.
     Mixed,
     Paused,
+    /// The hooks are off, since the agent is stopping or its cgroup has been removed.
+    Unguarded,
 }
 
 impl fmt::Display for Mode {
@@ -90,6 +94,7 @@ impl fmt::Display for Mode {
             Self::Enforcing => "enforcing",
             Self::Mixed => "partly enforcing",
             Self::Paused => "paused",
+            Self::Unguarded => "not guarding",
         })
     }
 }

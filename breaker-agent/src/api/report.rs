@@ -202,7 +202,7 @@ impl Safety {
             (is_judged && unseen > 0).then(|| {
                 format!("The agent cannot tell how {unseen} of them ended: it saw no more than a handshake, or not even that.")
             }),
-            (is_judged && self.saved_ms >= 500).then(|| format!("That would have saved {saved} of waiting.")),
+            (is_judged && self.saved_ms >= 500).then(|| format!("Enforcing would have saved {saved} of waiting.")),
             (verdict == Verdict::Unsafe).then(|| self.advice().into()),
             (is_judged && self.held > 0).then(|| {
                 format!("An operator's hold would have stopped {}, which the verdict leaves out.", count(self.held, "call"))

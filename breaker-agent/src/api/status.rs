@@ -32,6 +32,9 @@ pub struct Status {
     pub pods: Option<Vec<String>>,
     /// Whether the admin port takes commands, given the token.
     pub http_control: bool,
+    /// One for each outage, however many circuits it has opened. The oldest comes first.
+    #[serde(default)]
+    pub down: Vec<Outage>,
     pub upstreams: Vec<Upstream>,
     pub discovered: Vec<Address>,
     /// For all the addresses that are not listed, if they can have circuits.
@@ -50,6 +53,11 @@ pub struct Upstream {
     /// Requests that the proxy answered with 503 because no endpoint was usable.
     pub rejected: u64,
     pub would_reject: u64,
+    /// The same with the connections that the kernel has refused, or would have.
+    #[serde(default)]
+    pub stopped: u64,
+    #[serde(default)]
+    pub would_stop: u64,
     pub mode: Mode,
     pub safety: Safety,
     pub endpoints: Vec<Endpoint>,
@@ -59,9 +67,32 @@ pub struct Upstream {
 pub struct Circuit {
     pub state: State,
     pub reason: String,
+    /// While it is down, that is the first failure of its outage.
     pub since: String,
     pub retry_in_ms: Option<u64>,
     pub forced: bool,
+    /// From when to when it was down before, within the last quarter of an hour.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier: Vec<[String; 2]>,
+    /// If there were more such outages than are kept, from when on they are all there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub known_since: Option<String>,
+}
+
+/// Something that is down, with what that means for its callers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Outage {
+    /// For people. It says whose backend it is, or which pod has found it down.
+    pub name: String,
+    /// As commands take it: `name:url` or `ip:port`.
+    pub target: String,
+    #[serde(flatten)]
+    pub circuit: Circuit,
+    /// What happens to the next call.
+    pub effect: String,
+    /// The first few, by name, of those who were refused, steered or cut since it began.
+    pub callers: Vec<String>,
+    pub callers_total: usize,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 use super::text::{self, BAD, BOLD, Cell, DIM, PLAIN, ago, paint};
 use crate::{
-    api::{Explained, Explanation, Mode, Policy, State},
+    api::{Explained, Explanation, Mode, Outage, Policy, State},
     english::{count, named},
 };
 
@@ -33,11 +33,18 @@ pub fn render(explanation: &Explanation) -> String {
             "Enforcement is off. With it on, {would_stop} more would have been stopped.\n"
         );
     }
+    if explanation.mode == Mode::Unguarded {
+        page += "The hooks are off, so no connection is refused now.\n";
+    }
     if explanation.mode == Mode::Mixed {
         page +=
             &format!("It is only partly enforced, or {would_stop} more would have been stopped.\n");
     }
     page.extend(explanation.notes.iter().map(|note| text::line(note, PLAIN)));
+    for Outage { name, effect, circuit, .. } in &explanation.down {
+        let began = ago(&circuit.since, now);
+        page += &text::line(&format!("{name} went down {began}. {effect}"), PLAIN);
+    }
     page += &text::holds(&explanation.holds);
     page.extend(explanation.circuits.iter().map(|circuit| render_circuit(circuit, now)));
     page += &text::callers(&explanation.callers, now);
@@ -102,7 +109,10 @@ fn render_circuit(explained: &Explained, now: &str) -> String {
     if explained.names.len() > 1 {
         field("names", explained.names.join(", "));
     }
-    field("since", format!("{} ({})", circuit.since, ago(&circuit.since, now)));
+    // A circuit that has never changed has only the time at which it was made.
+    if !circuit.reason.is_empty() {
+        field("since", format!("{} ({})", circuit.since, ago(&circuit.since, now)));
+    }
     if circuit.retry_in_ms.is_some() {
         field(if circuit.forced { "ends" } else { "next trial" }, text::next_trial(circuit));
     } else if circuit.state == State::Open {

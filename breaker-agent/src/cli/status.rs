@@ -53,6 +53,7 @@ fn render(status: &Status) -> String {
         Mode::Paused => paint("off (paused; `resume` ends that)", DOUBTFUL),
         Mode::Mixed => paint("partly on (some upstreams or pods are only observed)", DOUBTFUL),
         Mode::Enforcing => paint("on", GOOD),
+        Mode::Unguarded => paint("off (the hooks are not attached)", BAD),
         Mode::Observing if status.observe_only => paint("off (observe_only = true)", DOUBTFUL),
         Mode::Observing => paint("off (enabled = false: observing only)", DOUBTFUL),
     };

@@ -15,6 +15,13 @@ pub struct Webhook {
     pub via: Option<Box<Location>>,
 }
 
+impl Webhook {
+    /// Whether the URL is that of Alertmanager's API, which takes alerts and not events.
+    pub fn is_alertmanager(&self) -> bool {
+        self.path.path().trim_end_matches('/').ends_with("/api/v2/alerts")
+    }
+}
+
 impl std::fmt::Debug for Webhook {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("Webhook(..)")

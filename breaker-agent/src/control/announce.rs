@@ -1,6 +1,9 @@
 //! Tells people what the control loop has done: in the journal, and in Events on their pods.
 
-use std::{net::SocketAddr, sync::atomic::Ordering::Relaxed};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use breaker_core::{
     Balance, Cause, Fault, Plan, PodId, Scope, State, Subject, Tables, Target, Transition,
@@ -198,11 +201,12 @@ impl Announcer {
         }
     }
 
-    /// What an operator has done, or what has come of it.
-    pub fn on_control(&mut self, sentences: impl IntoIterator<Item = String>) {
-        sentences
-            .into_iter()
-            .for_each(|it| self.journal.record(Entry::new(EventKind::Control, it)));
+    /// What an operator has done to these circuits, or what has come of it.
+    pub fn on_control(&mut self, sentences: Vec<String>, circuits: Arc<[Target]>) {
+        for sentence in sentences {
+            let circuits = circuits.clone();
+            self.journal.record(Entry { circuits, ..Entry::new(EventKind::Control, sentence) });
+        }
     }
 
     /// Records how a reload has ended, with its warnings.
@@ -227,11 +231,12 @@ impl Announcer {
     /// Only the beginning and the end of a trouble are recorded, however often it is reported.
     pub fn on_trouble(&mut self, part: Part, trouble: Option<String>) {
         let troubles = &mut self.condition.troubles;
+        // To be told to stop is nothing to warn of.
+        let kind = if part == Part::Stopping { EventKind::Control } else { EventKind::Warning };
         let entry = match trouble {
-            Some(trouble) => troubles
-                .insert(part, trouble.clone())
-                .is_none()
-                .then(|| Entry::new(EventKind::Warning, trouble)),
+            Some(trouble) => {
+                troubles.insert(part, trouble.clone()).is_none().then(|| Entry::new(kind, trouble))
+            }
             None => troubles
                 .remove(&part)
                 .map(|trouble| Entry::new(EventKind::Control, format!("this is over: {trouble}"))),

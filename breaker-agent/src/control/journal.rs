@@ -1,9 +1,9 @@
 //! What has happened lately: the events with their lines in the log, and the totals behind the
 //! dashboard's chart. All of it stays bounded under a storm.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use breaker_core::Time;
+use breaker_core::{Target, Time};
 use tokio::sync::watch;
 
 use crate::{
@@ -27,11 +27,13 @@ pub struct Entry {
     pub caller: Who,
     pub change: Option<(State, State)>,
     pub reason: String,
+    pub circuits: Arc<[Target]>,
 }
 
 impl Entry {
     pub fn new(kind: EventKind, reason: String) -> Self {
-        Self { kind, target: None, names: Vec::new(), caller: Who::default(), change: None, reason }
+        let (target, names, caller, change, circuits) = Default::default();
+        Self { kind, target, names, caller, change, reason, circuits }
     }
 }
 
@@ -49,11 +51,15 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn record(&mut self, Entry { kind, target, names, caller, change, reason }: Entry) {
+    pub fn record(
+        &mut self,
+        Entry { kind, target, names, caller, change, reason, circuits }: Entry,
+    ) {
         let (now, (from, to)) = (clock::now(), change.unzip());
         self.last_id += 1;
         let at = Moment::at(now).stamp_millis(now);
-        let event = Event { id: self.last_id, at, kind, target, names, caller, from, to, reason };
+        let event =
+            Event { id: self.last_id, at, kind, target, names, caller, from, to, reason, circuits };
         self.end_period(now);
         self.lines = self.lines.saturating_add(1);
         // What an operator did is logged even in a storm.

@@ -114,7 +114,7 @@ pub fn start(
             next_tick: started,
             ticks: 0,
         };
-        control.announcer.on_control(restored);
+        control.announcer.on_control(restored, Arc::default());
         control.configure();
         bpf::sys::release_free_memory();
         Ok(control.run(inbox, reports))
@@ -414,6 +414,11 @@ impl Control {
     }
 
     fn carry_out(&mut self, Effects { facts, sentences }: Effects) {
+        let commanded = facts.iter().filter_map(|fact| match fact {
+            Fact::Command(target, _) => Some(*target),
+            _ => None,
+        });
+        let circuits = commanded.collect();
         for fact in facts {
             // The hooks learn of a pause with their lease.
             let is_switch = matches!(fact, Fact::Paused(_));
@@ -422,7 +427,7 @@ impl Control {
                 self.renew_lease();
             }
         }
-        self.announcer.on_control(sentences);
+        self.announcer.on_control(sentences, circuits);
     }
 
     fn on_resolved(&mut self, host: String) {

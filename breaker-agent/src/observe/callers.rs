@@ -3,8 +3,8 @@
 use std::{collections::HashMap, ffi::CStr, net::SocketAddr};
 
 use breaker_common::Process;
-use nix::unistd::{Uid, User};
 
+use super::users;
 use crate::{
     api::{self, Layer},
     routes::Listed,
@@ -34,10 +34,10 @@ pub fn callers<'a>(
     if merge == Merge::Always || direct.len() > SHOWN {
         direct = by_program(direct);
     }
-    let mut users = HashMap::new();
+
     let direct = direct.into_iter().take(SHOWN).map(|(it, processes)| {
         let processes = if it.process.pid == 0 { 0 } else { processes };
-        (it.last, api::Caller { processes, ..describe(snapshot, &it, &mut users) })
+        (it.last, api::Caller { processes, ..describe(snapshot, &it) })
     });
     let proxied = upstreams.flat_map(|Listed { upstream, config, .. }| {
         upstream.counters.rejected.all().into_iter().map(|(source, refused, last)| {
@@ -79,7 +79,21 @@ fn by_program(rows: Vec<(Caller, u64)>) -> Vec<(Caller, u64)> {
     merged
 }
 
-fn describe(snapshot: &Snapshot, caller: &Caller, users: &mut HashMap<u64, String>) -> api::Caller {
+/// Such as `curl (user nobody, build-7.service)`. The processes of one program in one job share it.
+pub fn label(snapshot: &Snapshot, caller: &Caller) -> String {
+    let api::Caller { command, user, cgroup, unit, source, caller, .. } =
+        describe(snapshot, caller);
+    let program = match source {
+        Some(source) => source.to_string(),
+        None if command.is_empty() => "a process".into(),
+        None => command,
+    };
+    let job = [user.map(|user| format!("user {user}")), caller.describe(), unit.or(cgroup)];
+    let job: Vec<_> = job.into_iter().flatten().filter(|part| !part.is_empty()).collect();
+    if job.is_empty() { program } else { format!("{program} ({})", job.join(", ")) }
+}
+
+fn describe(snapshot: &Snapshot, caller: &Caller) -> api::Caller {
     let Caller {
         address,
         scope,
@@ -90,11 +104,8 @@ fn describe(snapshot: &Snapshot, caller: &Caller, users: &mut HashMap<u64, Strin
     } = *caller;
     let command = CStr::from_bytes_until_nul(bytemuck::bytes_of(&command)).unwrap_or_default();
     // A pod's users are not those of the agent's own container.
-    let name_user = || {
-        let account = (!snapshot.condition.attachment.per_pod)
-            .then(|| User::from_uid(Uid::from_raw(user as u32)));
-        account.and_then(Result::ok).flatten().map_or(user.to_string(), |it| it.name)
-    };
+    let is_in_pod = snapshot.condition.attachment.per_pod;
+    let name_user = || if is_in_pod { user.to_string() } else { users::name(user as u32) };
     let path = snapshot.cgroups.get(&cgroup).cloned().flatten();
     let owner = snapshot.catalog.owner(snapshot.tables.endpoints_at(address));
     let upstream = owner.and_then(|it| snapshot.catalog.upstream(it.upstream_id));
@@ -102,7 +113,7 @@ fn describe(snapshot: &Snapshot, caller: &Caller, users: &mut HashMap<u64, Strin
         layer: if source.is_some() { Layer::Xdp } else { Layer::Connect },
         pid,
         command: command.to_string_lossy().into_owned(),
-        user: (cgroup != 0).then(|| users.entry(user).or_insert_with(name_user).clone()),
+        user: (cgroup != 0).then(name_user),
         unit: path.as_deref().and_then(unit_of).map(String::from),
         cgroup: path,
         source,

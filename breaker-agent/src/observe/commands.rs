@@ -8,7 +8,7 @@ use hyper::StatusCode;
 
 use super::{access::Denial, state_file::Saver};
 use crate::{
-    api::{Done, Forced},
+    api::{Done, Forced, Mode},
     event::Events,
     holds::{Refusal, Request},
     snapshot::Snapshot,
@@ -67,6 +67,7 @@ fn limits_of_reset(snapshot: &Snapshot, target: &str) -> Vec<String> {
 /// Why nothing is enforced, though the pause has ended.
 fn limits_of_resume(snapshot: &Snapshot) -> Option<String> {
     let why = match (snapshot.catalog.config.observe_only, snapshot.tables.is_paused()) {
+        _ if snapshot.mode() == Mode::Unguarded => "the hooks are off",
         (true, _) => "`observe_only` is on",
         (false, true) => "the fleet is paused; `kubectl breaker resume` ends that",
         (false, false) => "the config has `enabled = false`",

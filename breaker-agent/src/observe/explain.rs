@@ -6,11 +6,12 @@ use std::{
     sync::atomic::Ordering::Relaxed,
 };
 
-use breaker_core::{Circuit, Policy, Time, endpoint_report};
+use breaker_core::{Circuit, EndpointId, Policy, Target, Time, endpoint_report};
 
 use super::{
     callers::{Merge, callers},
-    status::{backends, circuit},
+    down::down,
+    status::{self, address_circuit, backends, circuit},
 };
 use crate::{
     api,
@@ -41,7 +42,11 @@ pub fn explain(
                 names: Vec::new(),
                 steered_to: None,
                 caller: api::Who::default(),
-                circuit: circuit(&endpoint_report(tables, id, moment.now)?, moment),
+                circuit: circuit(
+                    snapshot,
+                    &endpoint_report(tables, id, moment.now)?,
+                    Some(Target::Endpoint(id)),
+                ),
                 refusing: false,
                 backends: None,
                 outcomes: outcomes(tables.endpoint_circuit(id)?, moment),
@@ -56,7 +61,7 @@ pub fn explain(
             names: snapshot.names_of(address),
             steered_to: snapshot.steered_to(&it),
             caller: snapshot.pods.who(it.scope),
-            circuit: circuit(&it.report, moment),
+            circuit: address_circuit(snapshot, &it),
             refusing: snapshot.is_refusing(&it),
             backends: backends(snapshot, &it),
             outcomes: outcomes(it.circuit, moment),
@@ -66,7 +71,8 @@ pub fn explain(
         selection.endpoints.iter().map(|&(it, _)| (&it.config.name, it)).collect();
     let proxies = || upstreams.values().map(|it| &it.upstream.counters.stops.proxy);
     let policies = policies(snapshot, selection);
-    let mode = snapshot.mode_of(policies.iter().map(|(_, policy, _)| policy.enabled));
+    let mode =
+        snapshot.as_guarded(snapshot.mode_of(policies.iter().map(|(_, policy, _)| policy.enabled)));
     let series = endpoints.iter().copied().map(Series::Endpoint);
     let series = series.chain(upstreams.values().map(|it| Series::Upstream(it.upstream.id)));
     let targets: HashSet<_> = circuits
@@ -78,10 +84,17 @@ pub fn explain(
         hold.target.is_none() || hold.circuits.iter().any(|circuit| targets.contains(circuit))
     };
     let journal = published.journal.borrow().clone();
-    let mut events: Vec<_> = journal
-        .into_iter()
-        .filter(|it| it.target.as_ref().is_some_and(|it| targets.contains(it)))
-        .collect();
+    let is_meant = |circuit: &Target| match circuit {
+        Target::Endpoint(id) => endpoints.contains(id),
+        Target::Address(at) => addresses.contains(at),
+    };
+    let is_its_own = |event: &api::Event| {
+        event.target.as_ref().is_some_and(|target| targets.contains(target))
+            || event.circuits.iter().any(is_meant)
+    };
+    let mut events: Vec<_> = journal.into_iter().filter(is_its_own).collect();
+    let mut down = outages(snapshot, &endpoints, &selection.bare);
+    down.retain(|outage| targets.contains(&outage.target));
     events.drain(..events.len().saturating_sub(EVENTS_SHOWN));
     let complete_since = kernel.as_ref().filter(|_| refused == 0).map(|it| it.complete_since);
     api::Explanation {
@@ -95,6 +108,7 @@ pub fn explain(
         would_stop: would_stop + proxies().map(|proxy| proxy.would_stop.load(Relaxed)).sum::<u64>(),
         steered: total(|it| it.steered),
         freed: total(|it| it.freed),
+        down,
         circuits,
         callers: callers(
             snapshot,
@@ -112,6 +126,18 @@ pub fn explain(
         ),
         events,
     }
+}
+
+/// Those of the endpoints' upstreams, and of the addresses that are not listed.
+fn outages(snapshot: &Snapshot, ids: &[EndpointId], addresses: &[SocketAddr]) -> Vec<api::Outage> {
+    let Snapshot { catalog, tables, .. } = snapshot;
+    let ids: BTreeSet<_> =
+        ids.iter().filter_map(|&id| Some(catalog.endpoint(id)?.upstream_id)).collect();
+    let listed: Vec<_> = ids.into_iter().filter_map(|id| catalog.upstream(id)).collect();
+    let upstreams: Vec<_> = listed.iter().map(|it| status::upstream(snapshot, it)).collect();
+    let unlisted = addresses.iter().filter(|&&at| tables.endpoints_at(at).next().is_none());
+    let unlisted: Vec<_> = unlisted.flat_map(|&at| status::address(snapshot, at)).collect();
+    down(snapshot, listed.into_iter().zip(&upstreams), &unlisted)
 }
 
 /// A policy, with the circuits that have it and where its values came from.

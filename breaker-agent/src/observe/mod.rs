@@ -6,12 +6,15 @@
 //! what.
 
 mod access;
+mod alerts;
 mod callers;
 mod commands;
 mod dashboard;
+mod down;
 mod explain;
 mod failures;
 mod metrics;
+mod overview;
 mod renderings;
 mod router;
 mod safety;
@@ -20,6 +23,7 @@ mod server;
 mod socket;
 mod state_file;
 mod status;
+mod users;
 mod waits;
 mod webhook;
 
@@ -28,4 +32,4 @@ pub use router::{Reload, Shared};
 pub use server::Listeners;
 pub use socket::SocketFile;
 pub use state_file::{SaveOnDrop, StateFile};
-pub use webhook::Webhook;
+pub use webhook::{FlushOnDrop, Webhook};

@@ -24,6 +24,7 @@ use super::{
     commands, dashboard,
     explain::explain,
     metrics::metrics,
+    overview::overview,
     renderings::{Renderings, Text},
     safety,
     scrape::Scrape,
@@ -153,6 +154,13 @@ impl Router {
             "/api/report" => {
                 let _turn = self.pages.lock().await;
                 json(&safety::report(&*events.snapshot().await))
+            }
+            "/api/overview" => {
+                let api::OverviewQuery { filter } = parse_query(query)?;
+                let _turn = self.pages.lock().await;
+                let snapshot = events.snapshot().await;
+                let last_event = published.journal.borrow().back().map_or(0, |event| event.id);
+                json(&overview(&snapshot, &filter, last_event))
             }
             "/api/waits" => {
                 let _turn = self.pages.lock().await;

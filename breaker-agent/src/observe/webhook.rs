@@ -1,12 +1,14 @@
-//! Posts transitions to the webhook.
+//! Posts transitions to the webhook, or keeps Alertmanager's alerts up to date.
 //!
-//! It reads them from the journal, as any other reader does, so a receiver that is slow or down can
-//! only make it miss some. No message names the URL, which is often the secret.
+//! It reads the journal as any other reader does, on a thread of its own, so a receiver that is slow
+//! or down can only make it miss some events. No message names the URL, which is often the secret.
 
 use std::{
+    io,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc,
     },
     time::Duration,
 };
@@ -14,17 +16,23 @@ use std::{
 use bytes::Bytes;
 use hyper::StatusCode;
 use jiff::Timestamp;
+use serde::Serialize;
 use tokio::{
-    sync::watch,
+    sync::{oneshot, watch},
     time::{sleep, timeout},
 };
 
+use super::{
+    alerts::{self, Alerts, RENEWAL},
+    status::status,
+};
 use crate::{
-    api::{Batch, EventKind},
-    config::Config,
+    api::EventKind,
+    config::{self, Config},
     event::{Event, Events},
     net::{self, Dialer, Failure},
     snapshot::{Part, Published},
+    task,
 };
 
 /// Transitions that come within this time of the first go in one batch.
@@ -33,6 +41,8 @@ const MAX_BATCH: usize = 100;
 /// The seconds to wait before each try.
 const WAITS: [u64; 5] = [0, 1, 2, 4, 8];
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// For how long the agent's exit waits for what has not been posted yet.
+const LAST_CHANCE: Duration = Duration::from_secs(3);
 
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
@@ -49,54 +59,143 @@ pub struct Webhook {
     pub events: Events,
 }
 
+/// Has the rest posted, however the agent comes to its end.
+pub struct FlushOnDrop {
+    /// To drop it asks for that.
+    running: Option<oneshot::Sender<()>>,
+    done: mpsc::Receiver<()>,
+}
+
+impl Drop for FlushOnDrop {
+    fn drop(&mut self) {
+        self.running = None;
+        if self.done.recv_timeout(LAST_CHANCE) == Err(mpsc::RecvTimeoutError::Timeout) {
+            tracing::warn!("the webhook has not answered, so the last transitions may be lost");
+        }
+    }
+}
+
 impl Webhook {
-    pub async fn follow(mut self, Published { mut journal, .. }: Published) {
-        let (started, mut sent) = (format!("{:.3}", Timestamp::now()), 0);
+    /// Posts until the result is dropped.
+    pub fn start(self, published: Published) -> io::Result<FlushOnDrop> {
+        let ((running, ended), (is_done, done)) = (oneshot::channel::<()>(), mpsc::channel());
+        let started = format!("{:.3}", Timestamp::now());
+        let mut poster = Poster { to: self, published, started, sent: 0, firing: Alerts::new() };
+        task::spawn_thread("webhook", move || {
+            Ok(async move {
+                tokio::select! {
+                    () = poster.follow() => {}
+                    _ = ended => poster.flush().await,
+                }
+                _ = is_done.send(());
+            })
+        })?;
+        Ok(FlushOnDrop { running: Some(running), done })
+    }
+}
+
+struct Poster {
+    to: Webhook,
+    published: Published,
+    started: String,
+    /// The id of the last event that was posted or given up on.
+    sent: u64,
+    /// What Alertmanager was last told.
+    firing: Alerts,
+}
+
+impl Poster {
+    fn webhook(&self) -> Option<config::Webhook> {
+        self.to.config.borrow().admin.webhook.clone()
+    }
+
+    fn newest(&self) -> u64 {
+        self.published.journal.borrow().back().map_or(0, |event| event.id)
+    }
+
+    async fn follow(&mut self) {
         loop {
-            if self.config.borrow().admin.webhook.is_none() {
-                self.events.send(Event::Trouble(Part::Webhook, None)).await;
-                if self.config.wait_for(|it| it.admin.webhook.is_some()).await.is_err() {
+            if self.webhook().is_none() {
+                self.to.events.send(Event::Trouble(Part::Webhook, None)).await;
+                if self.to.config.wait_for(|it| it.admin.webhook.is_some()).await.is_err() {
                     return;
                 }
-                sent = journal.borrow().back().map_or(0, |it| it.id);
+                self.sent = self.newest();
             }
-            if journal.wait_for(|all| all.back().is_some_and(|it| it.id > sent)).await.is_err() {
+            let (journal, sent) = (&mut self.published.journal, self.sent);
+            let news = journal.wait_for(|all| all.back().is_some_and(|event| event.id > sent));
+            if matches!(timeout(RENEWAL, news).await, Ok(Err(_))) {
                 return;
             }
             sleep(GATHER).await;
-            let mut events = Vec::new();
-            let after = sent;
-            for event in journal.borrow().iter().filter(|it| it.id > after) {
-                if events.len() == MAX_BATCH {
-                    break;
-                }
-                DROPPED.fetch_add(event.id - sent - 1, Relaxed);
-                sent = event.id;
-                events.extend((event.kind == EventKind::Transition).then(|| event.clone()));
-            }
-            if !events.is_empty() {
-                let batch =
-                    Batch { version: 1, agent: &self.agent, started: &started, events: &events };
-                if !self
-                    .deliver(serde_json::to_vec(&batch).expect("events are plain data").into())
-                    .await
-                {
-                    DROPPED.fetch_add(events.len() as u64, Relaxed);
-                }
-            }
+            self.post_next(&WAITS).await;
         }
     }
 
-    /// Says whether the batch has arrived.
-    async fn deliver(&self, json: Bytes) -> bool {
-        for wait in WAITS {
+    /// Posts what is left at once, with one try for each batch.
+    async fn flush(&mut self) {
+        if self.webhook().is_some() {
+            self.to.events.flush().await;
+            let last = self.newest();
+            while self.sent < last && self.post_next(&[0]).await {}
+        }
+    }
+
+    /// Says whether it has arrived. If this is cancelled, the same is posted the next time.
+    async fn post_next(&mut self, waits: &[u64]) -> bool {
+        match self.webhook().map(|webhook| webhook.is_alertmanager()) {
+            Some(true) => self.post_alerts(waits).await,
+            Some(false) => self.post_events(waits).await,
+            None => false,
+        }
+    }
+
+    async fn post_events(&mut self, waits: &[u64]) -> bool {
+        let (mut events, mut last, mut missed) = (Vec::new(), self.sent, 0);
+        for event in self.published.journal.borrow().iter().filter(|event| event.id > self.sent) {
+            if events.len() == MAX_BATCH {
+                break;
+            }
+            (missed, last) = (missed + event.id - last - 1, event.id);
+            events.extend((event.kind == EventKind::Transition).then(|| event.clone()));
+        }
+        let batch = alerts::batch(&self.to.agent, &self.started, &events);
+        let has_arrived = events.is_empty() || self.deliver(&batch, waits).await;
+        DROPPED.fetch_add(missed + if has_arrived { 0 } else { events.len() as u64 }, Relaxed);
+        self.sent = last;
+        has_arrived
+    }
+
+    /// If this does not arrive, the next post says it all again, and what is over lapses by itself.
+    async fn post_alerts(&mut self, waits: &[u64]) -> bool {
+        let (last, snapshot) = (self.newest(), self.to.events.snapshot().await);
+        let now = Timestamp::now();
+        let firing = alerts::firing(&self.to.agent, &status(&snapshot).down, now);
+        drop(snapshot);
+        let update = alerts::update(&firing, &self.firing, now);
+        // Should this be cancelled or fail, Alertmanager may have taken the alerts even so.
+        self.firing.extend(firing.clone());
+        let has_arrived = update.is_empty() || self.deliver(&update, waits).await;
+        if has_arrived {
+            self.firing = firing;
+        } else {
+            self.firing.retain(|target, _| firing.contains_key(target));
+        }
+        self.sent = last;
+        has_arrived
+    }
+
+    /// Tries after each of the `waits`, and says whether the body has arrived.
+    async fn deliver(&self, body: &impl Serialize, waits: &[u64]) -> bool {
+        let json = Bytes::from(serde_json::to_vec(body).expect("it is plain data"));
+        for &wait in waits {
             sleep(Duration::from_secs(wait)).await;
-            let Some(webhook) = self.config.borrow().admin.webhook.clone() else { break };
-            let answer = timeout(TIMEOUT, net::post(&self.dialer, &webhook, json.clone())).await;
+            let Some(webhook) = self.webhook() else { break };
+            let answer = timeout(TIMEOUT, net::post(&self.to.dialer, &webhook, json.clone())).await;
             let answer = answer.unwrap_or(Err(Failure::Timeout));
             let trouble =
                 problem(&answer).map(|why| format!("the webhook takes no transitions: {why}"));
-            self.events.send(Event::Trouble(Part::Webhook, trouble)).await;
+            self.to.events.send(Event::Trouble(Part::Webhook, trouble)).await;
             match answer {
                 Ok(StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS) | Err(_) => {}
                 Ok(status) if status.is_server_error() => {}
