@@ -1,9 +1,10 @@
 // States and calls over time. Both are drawn on the same axis, so one can be set above the other.
 
+import { hasTripped } from "./rows.js";
 import { h } from "./vendor/preact.mjs";
-import { STATES, clock, duration, join } from "./words.js";
+import { clock, duration, join } from "./words.js";
 
-/** @import {Entry, State, Traffic} from "./api.js" */
+/** @import {Circuit, Traffic} from "./api.js" */
 /** @typedef {{start: number, end: number}} Axis */
 
 /** What the agent keeps, and how often it takes a sample. */
@@ -11,7 +12,8 @@ const MAX_SPAN_MS = 15 * 60_000;
 const SAMPLE_MS = 5000;
 /** A chart of a young agent is no shorter, so that its few bars stay narrow. */
 const MIN_SPAN_MS = 2 * 60_000;
-const HEIGHTS = { closed: 25, half_open: 60, open: 100 };
+const UP = { kind: "closed", high: 25 };
+const DOWN = { kind: "open", high: 100 };
 const KINDS = { succeeded: "succeeded", failed: "failed", stopped: "stopped", would_stop: "would have been stopped" };
 
 /** @param {string} started @param {string} now @returns {Axis} */
@@ -28,16 +30,19 @@ function rectangle({ start, end }, { from, to, low, high, kind, title }) {
   return h("rect", { class: kind, ...place }, h("title", null, title));
 }
 
-/** @param {Entry[]} changes One circuit's. @param {State} current @param {Axis} axis @param {string} started The agent's start. */
-export function stateBand(changes, current, axis, started) {
-  const ends = [...changes.map((it) => ({ state: it.from ?? current, to: Date.parse(it.at) })), { state: current, to: axis.end }];
-  const first = Math.max(axis.start, Date.parse(started));
-  const stretches = ends
-    .map(({ state, to }, index) => ({ state, to, from: Math.max(first, ends[index - 1]?.to ?? first) }))
+/** When it was down and when not. @param {Circuit & {refusing?: boolean}} circuit @param {Axis} axis @param {string} started The agent's start. */
+export function stateBand(circuit, axis, started) {
+  const outages = (circuit.earlier ?? []).map((span) => span.map(Date.parse));
+  if (hasTripped(circuit)) outages.push([Date.parse(circuit.since), axis.end]);
+  const first = Math.max(axis.start, Date.parse(circuit.known_since ?? started));
+  // These are where it changes between closed and open, beginning with closed.
+  const edges = [first, ...outages.flat(), axis.end].map((time) => Math.max(first, time));
+  const stretches = edges.slice(1)
+    .map((to, index) => ({ from: edges[index], to, low: 0, ...(index % 2 ? DOWN : UP) }))
     .filter(({ from, to }) => from < to)
-    .map(({ state, from, to }) => ({ from, to, low: 0, high: HEIGHTS[state], kind: state, title: `${STATES[state].slice(2)} for ${duration(to - from)}` }));
+    .map((it) => ({ ...it, title: `${it.kind} for ${duration(it.to - it.from)}` }));
   const label = stretches.slice(-5).map((it) => it.title).join(", then ");
-  return h("svg", { class: "band", role: "img", "aria-label": label || current }, stretches.map((it) => rectangle(axis, it)));
+  return h("svg", { class: "band", role: "img", "aria-label": label || circuit.state }, stretches.map((it) => rectangle(axis, it)));
 }
 
 /** @param {Traffic[]} points @param {(keyof typeof KINDS)[]} kinds Stacked in this order. @param {Axis} axis */

@@ -2,7 +2,7 @@
 
 import { keepAimed } from "./aim.js";
 import { axisOf, callsChart, stateBand } from "./charts.js";
-import { callersSection, controlButton, detail, eventsSection, holdsSection, link, section, state, table } from "./parts.js";
+import { callersSection, controlButton, detail, downSection, eventsSection, holdsSection, link, section, state, table } from "./parts.js";
 import { h } from "./vendor/preact.mjs";
 import { MODES, ago, clock, count, join, named, nextTrial, steering, who } from "./words.js";
 
@@ -22,21 +22,19 @@ export function CircuitPage({ status, target, explanation, ask }) {
   const counts = [
     `${count(explanation.refused, "connection")} refused`,
     `${explanation.steered.toLocaleString()} steered`,
-    `${explanation.freed.toLocaleString()} freed`,
+    `${explanation.freed.toLocaleString()} cut`,
     `${count(explanation.rejected, "request")} rejected`,
     explanation.would_stop > 0 && `${explanation.would_stop.toLocaleString()} would have been stopped`,
   ];
   const axis = axisOf(status.started, now);
-  const bands = circuits.slice(0, MAX_BANDS).map((it) => [
-    h("p", { class: "note" }, title(it)),
-    stateBand(events.filter((event) => event.to && event.target === it.target && who(event) === who(it)), it.state, axis, status.started),
-  ]);
+  const bands = circuits.filter((it) => !who(it)).slice(0, MAX_BANDS).map((it) => [h("p", { class: "note" }, title(it)), stateBand(it, axis, status.started)]);
   const name = named(explanation.target, circuits.find((it) => it.target === explanation.target)?.names);
   return [
     back,
     section("target", name, [h("span", null, MODES[mode]), controlButton(ask, explanation.target, name)],
-      h("p", null, `Since ${clock(since)}: ${join(counts)}.`),
+      h("p", null, `${join(counts)}. These counts go back to ${clock(since)}.`),
       notes.map((note) => h("p", null, note))),
+    explanation.down.length > 0 && downSection(explanation.down, 0, now, ask),
     holdsSection(explanation.holds, ask),
     section("timeline", "States and traffic", null, bands, callsChart(explanation.traffic, ["succeeded", "failed", "stopped"], axis)),
     membersSection(circuits, now),
@@ -55,12 +53,12 @@ function title(circuit) {
 /** @param {Explained[]} circuits @param {string} now */
 function membersSection(circuits, now) {
   const all = circuits.flatMap((it) => {
-    const backends = (it.backends?.failed ?? []).map((backend) => ({ ...backend, key: `${title(it)} ${backend.address}`, target: backend.address, note: `a backend, as ${who(it)} finds it` }));
+    const backends = (it.backends?.failed ?? []).map((backend) => ({ ...backend, isFailed: true, key: `${title(it)} ${backend.address}`, target: backend.address, note: `a backend, as ${who(it)} finds it` }));
     return [{ ...it, key: title(it), note: join([who(it), steering(it)]) }, ...backends];
   });
   const rows = keepAimed("members", all.slice(0, MAX_ROWS), (it) => ({ ...it, note: "gone" })).map((it) => ({
     key: it.key,
-    cells: [[link(it.target, named(it.target, it.names)), detail(it.note)], state(it), it.reason, ago(it.since, now), nextTrial(it)],
+    cells: [[link(it.target, named(it.target, it.names)), detail(it.note)], state(it), it.reason, it.reason && ago(it.since, now), nextTrial(it)],
   }));
   const summary = all.length === 0 ? "Nothing has failed here, so it has no circuit yet." : all.length > MAX_ROWS && `The first ${MAX_ROWS} of ${all.length}`;
   return section("members", "Endpoints, addresses and pods", summary, table(["Circuit", "State", "Why", "Since", "Next trial"], rows));

@@ -116,7 +116,7 @@ export class ControlDialog extends Component {
       target && h("fieldset", null, h("legend", null, "What to do"), choices),
       isHold && this.field("lasts", "For how long", "10m, or empty for no end"),
       isHold && this.field("reason", "Reason", "For whoever finds it later"),
-      h("p", { id: "effect", "aria-live": "polite" }, join([effect, isHold && !keepsHolds && "A restart of the agent ends this, since admin.state_file is not set."], " ")),
+      h("p", { id: "effect", "aria-live": "polite" }, Number.isNaN(lasts) ? "Nothing will be changed until the duration is one such as 10m." : join([effect, isHold && !keepsHolds && "A restart of the agent ends this, since admin.state_file is not set."], " ")),
       h("p", { class: "error", role: "alert" }, this.state.error),
       h("div", { class: "buttons" },
         // The focus starts here, so a second Enter confirms nothing.

@@ -2,10 +2,10 @@
 
 import { keepAimed } from "./aim.js";
 import { h } from "./vendor/preact.mjs";
-import { STATES, ago, clock, describeHold, job, join, named, program, who } from "./words.js";
+import { STATES, ago, clock, describeHold, job, join, named, nextTrial, program, sentence, who } from "./words.js";
 
 /** @import {ComponentChildren} from "./vendor/preact.mjs" */
-/** @import {Caller, Circuit, Entry, Hold} from "./api.js" */
+/** @import {Caller, Circuit, Entry, Hold, Outage} from "./api.js" */
 /**
  * What a dialog is to be opened for. Without a target, that is the agent as a whole.
  * @typedef {{target?: string, name?: string, action?: "pause" | "resume" | "open" | "closed" | "reset"}} Request
@@ -45,8 +45,10 @@ export function link(target, name) {
   return h("a", { href: `#/circuit/${encodeURIComponent(target)}` }, name);
 }
 
-/** @param {Circuit & {refusing?: boolean}} circuit */
-export function state({ state, forced, refusing }) {
+/** @param {Circuit & {refusing?: boolean, isFailed?: boolean}} circuit */
+export function state({ state, forced, refusing, isFailed }) {
+  // A backend is avoided from its first failed dial, before its circuit opens.
+  if (isFailed && state === "closed") return h("span", { class: "state open" }, "✕ failed");
   // An address can be refused on behalf of its endpoint, while its own circuit is closed.
   const isHeld = refusing && state !== "open";
   return h("span", { class: `state ${isHeld ? "open" : state}` }, join([isHeld ? "✕ refused" : STATES[state], forced && "forced"]));
@@ -55,6 +57,30 @@ export function state({ state, forced, refusing }) {
 /** @param {Ask} ask @param {string} target @param {string} name */
 export function controlButton(ask, target, name) {
   return ask && h("button", { type: "button", "aria-label": `Control ${name}`, onClick: () => ask({ target, name }) }, "Control…");
+}
+
+/** @param {Outage[]} outages @param {number} more How many others there are. @param {string} now @param {Ask} ask */
+export function downSection(outages, more, now, ask) {
+  const current = outages.map((it) => ({ ...it, key: it.target, isOver: false }));
+  const items = keepAimed("down", current, (it) => ({ ...it, isOver: true })).map((it) => outageItem(it, now, ask));
+  const cut = more > 0 ? `; these are the first ${outages.length}, and the filter "down" below finds the others` : "";
+  const summary = outages.length === 0 ? "Nothing is down." : `${outages.length + more} down${cut}`;
+  return section("down", "Down now", summary, items.length > 0 && h("ul", null, items));
+}
+
+/** @param {Outage & {key: string, isOver: boolean}} outage @param {string} now @param {Ask} ask */
+function outageItem(outage, now, ask) {
+  const { key, name, target, since, callers, callers_total, isOver } = outage;
+  const facts = {
+    Why: sentence(outage.reason),
+    Since: `${clock(since)}, ${ago(since, now)}`,
+    "Next trial": nextTrial(outage),
+    Effect: outage.effect,
+    Affected: join([...callers, callers_total > callers.length && `and ${callers_total - callers.length} more`]),
+  };
+  const list = Object.entries(facts).filter(([, text]) => text).map(([term, text]) => h("div", { key: term }, h("dt", null, term), h("dd", null, text)));
+  const title = h("h3", null, link(target, name), " ", isOver ? h("span", { class: "state closed" }, "● over") : state({ ...outage, isFailed: true }));
+  return h("li", { key, "data-key": key, class: isOver ? "over" : "" }, h("div", null, title, !isOver && h("dl", null, list)), controlButton(ask, target, name));
 }
 
 /** @param {Hold[]} holds @param {Ask} ask */
@@ -82,12 +108,12 @@ export function callersSection(callers, now) {
       [program(it), detail(job(it))],
       named(it.address ?? "", it.names),
       LAYERS[it.layer],
-      join(/** @type {const} */ (["refused", "steered", "freed"]).map((what) => it[what] > 0 && `${it[what].toLocaleString()} ${what}`)),
+      join(Object.entries({ refused: it.refused, steered: it.steered, cut: it.freed }).map(([what, calls]) => calls > 0 && `${calls.toLocaleString()} ${what}`)),
       ago(it.last, now),
     ],
   }));
-  const summary = rows.length === 0 ? "Nobody has been refused, steered or freed." : `The latest ${rows.length}`;
-  return section("callers", "Who is hurt", summary, rows.length > 0 && scrolled("callers", table(["Caller", "Called", "Layer", "What", "Last"], rows)));
+  const summary = rows.length === 0 ? "Nobody has been refused, steered or cut." : `The latest ${rows.length}`;
+  return section("callers", "Affected callers", summary, rows.length > 0 && scrolled("callers", table(["Caller", "Called", "Layer", "What", "Last"], rows)));
 }
 
 /** @param {Entry[]} events */
@@ -105,6 +131,6 @@ export function eventsSection(events) {
 }
 
 /** @param {string} id Its section's. @param {ComponentChildren} content */
-function scrolled(id, content) {
+export function scrolled(id, content) {
   return h("div", { class: "scrolled", tabIndex: 0, role: "group", "aria-labelledby": `${id}-title` }, content);
 }

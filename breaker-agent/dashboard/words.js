@@ -1,17 +1,19 @@
 // Puts the API's values into words.
 
-/** @import {Backends, Caller, Circuit, Hold, Who} from "./api.js" */
+/** @import {Backends, Caller, Circuit, Hold, Wait, Who} from "./api.js" */
 
 /** Each state has a shape as well as a word, so colour only repeats them. */
 export const STATES = { closed: "● closed", open: "✕ open", half_open: "◐ half-open" };
-export const MODES = { enforcing: "enforcing", observing: "observing", mixed: "partly enforcing", paused: "paused" };
+export const MODES = { enforcing: "enforcing", observing: "observing", mixed: "partly enforcing", paused: "paused", unguarded: "not guarding" };
 
 /** @param {number} ms */
 export function duration(ms) {
   const seconds = Math.max(0, Math.ceil(ms / 1000));
   if (seconds < 120) return `${seconds} s`;
   const minutes = Math.round(seconds / 60);
-  return minutes < 120 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+  if (minutes < 120) return `${minutes} min`;
+  const hours = Math.floor(minutes / 60);
+  return hours < 48 ? `${hours} h ${minutes % 60} min` : `${Math.floor(hours / 24)} days ${hours % 24} h`;
 }
 
 /** Milliseconds, from text such as `10m` or `1h 30m`. It is NaN if the text is no duration. @param {string} text */
@@ -24,9 +26,10 @@ export function parseDuration(text) {
   return lower.replace(part, "").trim() === "" && total >= 1 && total < Number.MAX_SAFE_INTEGER ? Math.round(total) : NaN;
 }
 
-/** @param {string} time */
+/** With its date, unless that is today. @param {string} time */
 export function clock(time) {
-  return new Date(time).toLocaleTimeString();
+  const date = new Date(time);
+  return date.toDateString() === new Date().toDateString() ? date.toLocaleTimeString() : date.toLocaleString();
 }
 
 /** Both times are the agent's, so the browser's own clock may be wrong. @param {string} time @param {string} now */
@@ -82,6 +85,17 @@ export function steering({ steered_to, backends }) {
   if (!backends) return steered_to ? `steered to ${steered_to}` : "";
   const failed = `${backends.failed.length} of ${count(backends.total, "backend")} failed`;
   return join([failed, backends.steered_to > 0 && `steered to ${backends.steered_to}`]);
+}
+
+/** What TCP shows of it. @param {Wait} wait */
+export function describeWait({ state, may_be_idle, bytes_per_second }) {
+  return {
+    connecting: "connecting",
+    unacknowledged: "sent, and not acknowledged",
+    unanswered: may_be_idle ? "nothing sent yet, perhaps idle" : "acknowledged, and not answered",
+    mid_answer: may_be_idle ? "idle, or stopped in mid-answer" : "stopped in mid-answer",
+    trickling: `trickling, at ${bytes_per_second?.toFixed(1)} bytes a second`,
+  }[state];
 }
 
 /** @param {Hold} hold */

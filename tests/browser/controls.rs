@@ -9,7 +9,7 @@ use crate::{
     lab,
 };
 
-fn unlocked(lab: &Lab) -> Browser {
+pub fn unlocked(lab: &Lab) -> Browser {
     let browser = Browser::open(lab, PAGE);
     browser.tab_to("Token");
     browser.press(&format!("{TOKEN}{ENTER}"));
@@ -18,7 +18,7 @@ fn unlocked(lab: &Lab) -> Browser {
 }
 
 /// By keyboard alone, in the open dialog.
-fn confirm(browser: &Browser, words: &str) {
+pub fn confirm(browser: &Browser, words: &str) {
     browser.tab_to(words);
     browser.press(ENTER);
 }
@@ -109,6 +109,7 @@ fn a_force_takes_a_duration_and_a_reason_on_a_phone_and_shows_the_time_left() {
     browser.tab_to("For how long");
     browser.press(&format!("10{ENTER}"));
     browser.await_text("dialog .error", &["That is no duration"]);
+    browser.await_text("#effect", &["Nothing will be changed"]);
     browser.press(" Min");
     browser.tab_to("Reason");
     browser.press("disk swap");

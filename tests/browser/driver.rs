@@ -45,6 +45,14 @@ impl Browser {
         self.command("url", json!({"url": url}));
     }
 
+    /// Slows the link to the agent down to so many kilobits a second.
+    pub fn throttle(&self, kilobits: u32) {
+        let rate = kilobits * 1_000 / 8;
+        let link = json!({"offline": false, "latency": 50, "downloadThroughput": rate, "uploadThroughput": rate});
+        self.devtools("Network.enable", json!({}));
+        self.devtools("Network.emulateNetworkConditions", link);
+    }
+
     pub fn resize(&self, width: u32, height: u32) {
         let metrics =
             json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});

@@ -1,7 +1,9 @@
 //! The dashboard, in a real browser. The screenshots go to `target/screenshots`.
 
+mod cluster;
 mod controls;
 mod driver;
+mod stale;
 mod telling;
 
 use breaker_tests::{Lab, Server};

@@ -11,13 +11,9 @@ use crate::{
     lab,
 };
 
-/// Whether the counts in the headings are those of the rows under them.
-const COUNTS_AGREE: &str = "(() => {
-    const all = (selector) => document.querySelectorAll(selector).length;
-    const text = (selector) => document.querySelector(selector).innerText;
-    const tripped = `${all('#circuits td .state:not(.closed)')} of ${all('#circuits td .state')} tripped`;
-    return text('#tripped') === tripped && (parseInt(text('#down .summary')) || 0) === all('#down li:not(.over)');
-})()";
+/// Whether the counts in the header and the heading are those of the cards under them.
+const COUNTS_AGREE: &str = "['#count', '#down .summary'].every((selector) =>
+    (parseInt(document.querySelector(selector).innerText) || 0) === document.querySelectorAll('#down li:not(.over)').length)";
 
 /// The README's picture is this test's `outage-light`.
 #[test]
@@ -60,6 +56,7 @@ fn an_outage_comes_first_with_why_since_when_and_who_is_hurt_and_has_a_page_of_i
     let address = browser.evaluate("location.href");
     browser.go("about:blank");
     browser.go(address.as_str().unwrap());
+    browser.await_text("#down li", &["Since", "Connections are refused"]);
     browser.await_text("#members tr", &[REGISTRY, "open", "3 failures in a row"]);
     browser.await_text("#outcomes tr", &[REGISTRY, "connect"]);
     browser.await_text("#policy tr", &["failure_threshold", "3", "[circuit_breaker]"]);
@@ -94,13 +91,14 @@ fn each_upstream_has_its_own_mode_and_those_that_are_observed_get_a_verdict() {
     browser.await_text("#mode", &["Partly enforcing"]);
     browser.await_text("#circuits .upstream", &["pypi", "enforcing"]);
     browser.await_text("#circuits .upstream", &["postgres", "observing"]);
+    browser.await_text("#safety", &["There is no verdict yet", "0 calls and 0 outages"]);
     lab.fail(DATABASE, 3);
     agent.await_address(DATABASE, "open");
     assert_eq!(lab.dial(DATABASE), Dial::Hung);
     browser.await_text("#down li", &["postgres", "Nothing is stopped"]);
     browser.await_text(
         "#safety",
-        &["It is safe to enforce", "none that would have been stopped succeeded"],
+        &["It is safe to enforce", "would have saved", "4 calls and 1 outage"],
     );
     lab.heal(DATABASE);
     assert_eq!(lab.dial(DATABASE), Dial::Connected);
@@ -116,14 +114,14 @@ fn counts_and_rows_agree_at_every_moment_and_the_chart_outlasts_a_reload() {
     let (_servers, lab) = lab();
     let agent = lab.agent(CONFIG);
     let browser = Browser::open(&lab, PAGE);
-    browser.await_text("#tripped", &["0 of 6 tripped"]);
+    browser.await_text("#down", &["Nothing is down"]);
     browser.evaluate(&format!(
         "window.checks = [], new MutationObserver(() => checks.push({COUNTS_AGREE}))
             .observe(document.body, {{subtree: true, childList: true, characterData: true}})"
     ));
     agent.cli(&["force", "open", "postgres"]);
     assert_eq!([lab.dial(DATABASE), lab.dial(DATABASE)], [Dial::Refused; 2]);
-    browser.await_text("#tripped", &["2 of 6 tripped"]);
+    browser.await_text("#count", &["1 down"]);
     agent.reload(&CONFIG.replace("upstreams.postgres", "upstreams.other"));
     agent.cli(&["force", "open", "pypi"]);
     assert_eq!(proxy_get("/").status, 503);
@@ -140,21 +138,33 @@ fn a_host_that_xdp_resets_is_among_the_hurt() {
         lab.agent(&Lab::direct(&[DATABASE], "", "[kernel]\ncgroup = 'off'\nxdp = ['inside']"));
     agent.cli(&["force", "open", DATABASE]);
     client.run(|| TcpStream::connect(DATABASE)).unwrap_err();
-    Browser::open(&lab, PAGE).await_text("#callers tr", &["10.9.1.2", "XDP", "1 refused"]);
+    let browser = Browser::open(&lab, PAGE);
+    browser.await_text("#callers tr", &["10.9.1.2", "XDP", "1 refused"]);
+    browser.await_text("#down li", &[DATABASE, "Connections are refused", "10.9.1.2"]);
 }
 
 #[test]
-fn among_five_hundred_upstreams_the_last_one_is_shown_first_when_it_is_down() {
+fn five_hundred_upstreams_load_over_a_slow_link_and_the_filter_finds_the_one_that_is_down() {
     let lab = Lab::new();
     let upstream =
         |it: u16| format!("[upstreams.u{it:03}]\nendpoints = ['192.0.2.10:{}']\n", 1000 + it);
     let agent = lab.agent(&(Lab::policy("") + &(0..500).map(upstream).collect::<String>()));
     agent.cli(&["force", "open", "u499"]);
-    let browser = Browser::open(&lab, PAGE);
+    let browser = Browser::open(&lab, "about:blank");
+    browser.throttle(700);
+    browser.go(PAGE);
     browser.await_text("#down li", &["u499"]);
+    browser.await_text("#circuits", &["u000", "There are 460 more"]);
+    assert_eq!(browser.text("#banners"), "");
+    let size = get(Agent::ADMIN, "/api/overview").text().len();
+    assert!(size < 50_000, "{size} bytes");
     browser.click_on("#circuits input");
-    browser.press("tripped");
-    browser.await_text("#tripped", &["2 of 2 that match tripped"]);
+    for (word, found) in [("down", "u499"), ("u123", "u123"), ("open", "u499")] {
+        browser.evaluate("document.activeElement.select()");
+        browser.press(word);
+        browser.await_text("#circuits tbody tr:first-child", &[found]);
+        assert_eq!(browser.evaluate("document.querySelectorAll('#circuits tbody tr').length"), 3);
+    }
 }
 
 #[test]
@@ -175,6 +185,27 @@ fn names_reasons_and_process_names_stay_text() {
     assert_eq!(browser.evaluate("document.querySelectorAll('img, b, button').length"), 0);
     browser.click_on("#circuits a");
     browser.await_text("#target", &[NAME]);
+    browser.await_text("#events tr", &["is forced open", "(by ", "<b>why</b>"]);
     assert_eq!(browser.evaluate("document.querySelectorAll('img, b').length"), 0);
     assert_eq!(browser.errors(), json!([]));
+}
+
+#[test]
+fn steering_and_a_long_wait_are_shown() {
+    const SILENT: &str = "192.0.2.13:80";
+    let (_servers, lab) = lab();
+    Answering::Never.serve(SILENT);
+    let config = CONFIG.replace("fallback =", "steer = true\nfallback =");
+    let agent = lab.agent_with(&format!("{config}[kernel]\ndiscover = true"), Launch::Root, |_| {});
+    let client = Process::quiet(lab.guarded("curl").arg(SILENT));
+    agent.cli(&["force", "open", REGISTRY]);
+    assert_eq!(lab.dial(REGISTRY), Dial::Connected);
+    let browser = Browser::open(&lab, PAGE);
+    browser.await_text("#down li", &["pypi", "Connections are steered to 192.0.2.11:80"]);
+    browser.await_text("#callers tr", &[REGISTRY, "1 steered"]);
+    let program = format!("curl pid {}", client.id());
+    browser.await_text("#waits tr", &[&program, SILENT, "acknowledged, and not answered"]);
+    browser.check("waits");
+    drop(client);
+    until("the wait is gone", || browser.text("#waits").is_empty());
 }
