@@ -173,3 +173,15 @@ fn a_pause_outlasts_a_crash_unless_the_state_file_is_turned_off() {
         assert_eq!(lab.agent(&config).status()["mode"] == "paused", lasts);
     }
 }
+
+#[test]
+fn an_upstream_with_an_at_sign_in_its_name_can_be_forced_and_reset() {
+    let lab = Lab::new();
+    let _server = Server::start(A);
+    let agent =
+        lab.agent(&(Lab::policy("") + &format!("[upstreams.'@acme']\nendpoints = ['{A}']")));
+    agent.cli(&["force", "open", "@acme"]);
+    assert_eq!(lab.dial(A), Dial::Refused);
+    agent.cli(&["reset", "@acme"]);
+    assert_eq!(lab.dial(A), Dial::Connected);
+}

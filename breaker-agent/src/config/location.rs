@@ -54,6 +54,15 @@ pub fn redact(text: &str) -> String {
     shown.split('?').next().unwrap_or_default().to_owned()
 }
 
+/// The same for the target of a command. It may begin with an upstream's name, such as `@scope`.
+pub fn redact_target(target: &str) -> String {
+    match target.trim().split_once(':') {
+        None => target.trim().into(),
+        Some((name, url)) if url.contains("://") => format!("{name}:{}", redact(url)),
+        Some(_) => redact(target.trim()),
+    }
+}
+
 impl Location {
     pub fn parse(template: &str, environment: &Environment) -> Result<Self, String> {
         let template = template.trim();

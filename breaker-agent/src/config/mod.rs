@@ -33,7 +33,7 @@ use breaker_core::{HostPattern, NeverRefuse, Policy};
 pub use environment::Environment;
 use hyper::{HeaderMap, Method, StatusCode};
 pub use keys::{policy_json, policy_text};
-pub use location::{Host, Location, Scheme, redact};
+pub use location::{Host, Location, Scheme, redact, redact_target};
 pub use origins::Origins;
 pub use policy::Layered;
 pub use trust::{Trust, crypto};

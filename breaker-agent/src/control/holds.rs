@@ -16,7 +16,7 @@ use tokio::sync::watch;
 
 use crate::{
     api::{Held, Hold, HoldInForce},
-    config::redact,
+    config::redact_target,
     holds::{Holds, Refusal, Request, check_room, describe, is_about},
     routes::{Catalog, Directory, Selection, select},
 };
@@ -105,7 +105,7 @@ impl HoldRecord {
                 "resumed".into()
             }
             Request::Reset(target) => {
-                let name = redact(target.trim());
+                let name = redact_target(&target);
                 sentences = self.lift(Some(&name));
                 match context.select(&target, Command::Reset) {
                     // The target of a hold may have left the config since.

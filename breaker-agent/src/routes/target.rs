@@ -9,7 +9,7 @@ use super::{
     directory::Directory,
     endpoint::Endpoint,
 };
-use crate::config::{Environment, Host, Location, nearest, redact};
+use crate::config::{Environment, Host, Location, nearest, redact, redact_target};
 
 /// Some addresses, or some endpoints with their addresses.
 pub struct Selection<'a> {
@@ -88,7 +88,7 @@ pub fn select<'a>(
         );
         return Err(format!("no upstream or endpoint is called {:?}; {hint}", redact(target)));
     }
-    Ok(Selection { name: redact(target), bare: Vec::new(), endpoints })
+    Ok(Selection { name: redact_target(target), bare: Vec::new(), endpoints })
 }
 
 /// The addresses of a name that a guarded program has looked up, or else of a Service. Without a
