@@ -124,6 +124,15 @@ fn a_write_ends_though_its_socket_has_keepalive_times_of_its_own() {
 }
 
 #[test]
+fn a_readers_own_quicker_keepalive_is_not_put_off() {
+    let ((lab, agent), _server) = (guarded_lab(60), Echo::start(A));
+    let stream = pooled(&lab, A);
+    SockRef::from(&stream).set_tcp_keepalive(&keepalive(5, 1, 3)).unwrap();
+    Firewall::dropping_flows_to(A);
+    assert_ends_alone(&lab, &agent, A, wait_on(&lab, &stream));
+}
+
+#[test]
 fn tuned_sysctls_are_not_taken_for_the_choice_of_a_sockets_owner() {
     let ((lab, agent), _server) = (guarded_lab(STALL_TIMEOUT), Echo::start(A));
     sh("cd /proc/sys/net/ipv4

@@ -54,19 +54,19 @@ impl Timeouts {
 
     /// Whether the owner has chosen for itself how long to wait for a peer that has vanished.
     ///
-    /// Nobody chose a library's or a sysctl's times, so they do not count. Nor does a keepalive that
-    /// gives up sooner than we would.
+    /// Nobody chose a library's or a sysctl's times, so they do not count, unless they give up sooner
+    /// than we would, as npm's do. Our probes would only put that end off.
     pub fn are_owners_choice(&self, usual: Option<Self>, stall_timeout: Duration) -> bool {
         let (idle, interval, count) = self.times;
         // A library that sets only some of the three leaves the others to the sysctls.
         let usual = usual.map_or(STOCK[0], |usual| usual.times);
-        let is_stock = STOCK.into_iter().chain([OURS]).any(|stock| {
+        let is_stock = STOCK.into_iter().any(|stock| {
             (idle == stock.0 || idle == usual.0)
                 && (interval == stock.1 || interval == usual.1)
                 && (count == stock.2 || count == usual.2)
         });
         let is_impatient = idle + interval * u64::from(count) <= stall_timeout.as_secs();
-        self.has_user_timeout || (self.is_on && !is_stock && !is_impatient)
+        self.has_user_timeout || (self.is_on && self.times != OURS && (!is_stock || is_impatient))
     }
 
     /// `None` if the agent's own keepalive serves the socket better than this one.
