@@ -274,15 +274,19 @@ impl Agent {
         let (Some(hooks), Some((path, attached))) = (&mut self.hooks, &mut self.cgroup) else {
             return;
         };
+        if let Some(trouble) = bpf::neighbours::exclusive_hook(path) {
+            hooks.detach();
+            return self.events.send(Event::Trouble(Part::Cgroup, Some(trouble))).await;
+        }
         let result = match cgroup::id_of(path) {
-            Ok(id) if id == *attached => return,
+            Ok(id) if id == *attached && hooks.is_attached() => return,
             Ok(id) => hooks.attach(path).map(|()| id),
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Err(error.into()),
             Err(_) => return,
         };
         if let Ok(id) = result {
             *attached = id;
-            tracing::info!("attached again to {}, which was made anew", path.display());
+            tracing::info!("attached again to {}", path.display());
             self.events.send(Event::Reattached(id)).await;
         }
         let trouble = result.err().map(|error| {

@@ -21,6 +21,7 @@ mod max_wait;
 mod mirrors;
 mod modes;
 mod names;
+mod neighbours;
 mod pods;
 mod pools;
 mod privileges;

@@ -194,8 +194,22 @@ impl Hooks {
         Ok(())
     }
 
+    /// Whether the hooks are on some cgroup.
+    pub fn is_attached(&self) -> bool {
+        self.links.is_some()
+    }
+
+    /// Takes the hooks off their cgroup.
+    pub fn detach(&mut self) {
+        self.links = None;
+        self.traffic.detach();
+    }
+
     /// Attaches and detaches the hooks that see packets. Call it a few times a second.
     pub fn inspect(&mut self, path: &Path, wanted: Inspection) -> Result<()> {
+        if !self.is_attached() {
+            return Ok(());
+        }
         self.traffic.follow(&mut self.object, path, wanted).with_context(|| cannot_attach(path))
     }
 

@@ -38,7 +38,10 @@ pub fn start(placement: &Placement) -> Result<Option<Loaded>> {
         .map(|name| xdp::Interface::find(name))
         .collect::<Result<Vec<_>>>()?;
     let mut loaded = Loaded::new(placement)?;
-    if let Some(cgroup) = &placement.cgroup {
+    // The agent attaches once the hooks are free, and says why not until then.
+    if let Some(cgroup) =
+        placement.cgroup.as_ref().filter(|it| neighbours::exclusive_hook(it).is_none())
+    {
         selfcheck::run(&mut loaded)?;
         loaded.hooks.attach(cgroup)?;
     }

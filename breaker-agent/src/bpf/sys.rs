@@ -121,11 +121,14 @@ pub fn unacknowledged_bytes(socket: RawFd) -> Option<u32> {
     (unsafe { libc::ioctl(socket, libc::TIOCOUTQ, &raw mut bytes) } == 0).then_some(bytes)
 }
 
-/// The ids of the programs that see a `connect()` in a cgroup, those attached above it too.
-pub fn connect_programs(cgroup: &File) -> io::Result<Vec<u32>> {
+/// The ids of the programs on one hook of a cgroup, and the flags that its own were attached with.
+/// With `inherited`, they are all that run there.
+pub fn attached_programs(
+    cgroup: &File,
+    attach_type: u32,
+    inherited: bool,
+) -> io::Result<(Vec<u32>, u32)> {
     const BPF_PROG_QUERY: libc::c_long = 16;
-    const BPF_F_QUERY_EFFECTIVE: u32 = 1;
-    const INET4_AND_INET6_CONNECT: [u32; 2] = [10, 11];
     /// `bpf_attr` for this command. Newer kernels write to the fields in `rest`.
     #[repr(C)]
     #[derive(Default)]
@@ -137,25 +140,21 @@ pub fn connect_programs(cgroup: &File) -> io::Result<Vec<u32>> {
         count: u32,
         rest: [u32; 9],
     }
-    let mut all = Vec::new();
-    for attach_type in INET4_AND_INET6_CONNECT {
-        // A hook of one cgroup holds at most 64 programs, and few cgroups above it hold any.
-        let mut ids = [0_u32; 256];
-        let mut query = Query {
-            target: cgroup.as_raw_fd() as u32,
-            attach_type,
-            flags: [BPF_F_QUERY_EFFECTIVE, 0],
-            ids: ids.as_mut_ptr() as u64,
-            count: ids.len() as u32,
-            ..Query::default()
-        };
-        // SAFETY: `query` has the size that is given, and points at room for `count` ids.
-        Errno::result(unsafe {
-            libc::syscall(libc::SYS_bpf, BPF_PROG_QUERY, &raw mut query, size_of::<Query>())
-        })?;
-        all.extend(ids.iter().take(query.count as usize));
-    }
-    Ok(all)
+    // A hook of one cgroup holds at most 64 programs, and few cgroups above it hold any.
+    let mut ids = [0_u32; 256];
+    let mut query = Query {
+        target: cgroup.as_raw_fd() as u32,
+        attach_type,
+        flags: [inherited.into(), 0],
+        ids: ids.as_mut_ptr() as u64,
+        count: ids.len() as u32,
+        ..Query::default()
+    };
+    // SAFETY: `query` has the size that is given, and points at room for `count` ids.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_bpf, BPF_PROG_QUERY, &raw mut query, size_of::<Query>())
+    })?;
+    Ok((ids.into_iter().take(query.count as usize).collect(), query.flags[1]))
 }
 
 /// Gives freed heap back to the kernel, after work that is large and rare.
