@@ -92,6 +92,7 @@ pub enum Part {
     ServiceWatch,
     SliceWatch,
     Backends,
+    Rescue,
     FleetWatch,
     FleetHolds,
     StateFile,
@@ -249,7 +250,21 @@ impl Snapshot {
 
     /// The error is a sentence for the operator.
     pub fn select(&self, target: &str) -> Result<Selection<'_>, String> {
-        routes::select(&self.catalog, &self.tables, &self.directory, target)
+        let selected = routes::select(&self.catalog, &self.tables, &self.directory, target);
+        selected.or_else(|error| self.select_caller(target.trim()).ok_or(error))
+    }
+
+    /// A pod that is no backend stands for the addresses that it has had trouble with.
+    fn select_caller(&self, name: &str) -> Option<Selection<'_>> {
+        let enrolled = self.pods.enrolled.iter().map(|(id, pod)| (id, &pod.name));
+        let mut pods = enrolled.chain(self.pods.departed.iter().map(|(id, name)| (id, name)));
+        let scope = Scope::Pod(*pods.find(|(_, own)| *own == name)?.0);
+        let listed = self.catalog.endpoints().flat_map(|(_, it)| self.tables.addresses_of(it.id));
+        let mut met: BTreeSet<_> = listed.copied().chain(self.tables.discovered()).collect();
+        met.retain(|&at| self.address_reports(at).any(|report| report.scope == scope));
+        let callers = self.kernel.iter().flat_map(|kernel| &kernel.callers);
+        met.extend(callers.filter(|caller| caller.scope == scope).map(|caller| caller.address));
+        Some(Selection { name: name.into(), bare: Vec::from_iter(met), endpoints: Vec::new() })
     }
 
     pub fn address_reports(&self, at: SocketAddr) -> impl Iterator<Item = AddressReport<'_>> {

@@ -8,8 +8,8 @@ use std::{
 
 use crate::{
     Check, Connection, Ending, EndpointId, Fault, Handshake, HostPattern, NeverRefuse, Observation,
-    Owner, Pod, PodId, Policy, ProbeResult, Round, Route, Scope, ServicePort, Stamp, Successes,
-    Time, UpstreamId, WriteStall,
+    Owner, Pod, PodId, Policy, ProbeResult, Route, Scope, ServicePort, Stamp, Successes, Time,
+    Trace, Traced, UpstreamId, WriteStall,
 };
 
 /// Something that has happened outside the model.
@@ -24,14 +24,18 @@ pub enum Event {
     PodAdded(Pod),
     /// Frees the pod's circuits. A verdict that it helped to reach stands.
     PodRemoved(PodId),
-    /// These ports of ClusterIPs have opted in or changed, or with `None` are gone.
+    /// These ports of ClusterIPs are new or have changed, or with `None` are gone.
     Services(Vec<(SocketAddr, Option<Arc<ServicePort>>)>),
+    /// The pods with these addresses are no longer endpoints of any Service.
+    Departed(Vec<IpAddr>),
+    /// The answer to one [`Trace`].
+    Traced(Trace, Traced),
     /// One of [`crate::Plan::checks`] has ended. The agent made its dials from the scope `from`,
     /// which is the shared one if it could not enter the one that was asked for.
     Checked {
         check: Check,
         from: Scope,
-        endings: Round,
+        endings: Vec<(SocketAddr, Ending)>,
         took: Duration,
     },
     /// A handshake is a trial that has just begun, or has had to send its SYN again.

@@ -26,7 +26,7 @@ pub use circuit::{
     BreakOn, Cause, Circuit, Ending, Fault, Leaky, Liveness, Observation, Outcome, Policy,
     ProbeResult, Rate, Refuse, Report, Sample, Sampled, Stamp, State,
 };
-pub use cluster::{MAX_DIALLED, Pod, PodId, PodMode, Round, ServicePort};
+pub use cluster::{MAX_TROUBLED, Pod, PodId, PodMode, ServicePort, Trace, Traced};
 pub use connection::{
     Connection, ConnectionOrder, Keepalive, Owner, Scan, SocketState, Wait, WaitState, Waiting,
     WriteCut, WriteStall,
@@ -38,6 +38,7 @@ pub use outages::{Outage, Outages};
 pub use plan::{
     AddressPlan, AddressReport, BackendReport, Balance, Check, EndpointPlan, Enforcement, Plan,
     Rule, Subject, Transition, address_reports, balance, endpoint_report, enforcement,
+    unfit_backends,
 };
 pub use tables::{CommandError, Tables};
 pub use time::Time;

@@ -117,13 +117,17 @@ impl Tables {
         own.map(|&(_, limit)| limit)
     }
 
-    /// Whether it is a Service whose backends are known, so that its trouble may be just one's.
+    /// Whether it is a Service with several backends, so that its trouble may be just one's.
     pub(crate) fn is_balanced(&self, at: SocketAddr) -> bool {
-        self.cluster.port(at).is_some_and(|port| !port.backends.is_empty())
-            && !self.never_refuses(at)
+        self.cluster.port(at).is_some_and(|port| port.backends.len() > 1) && !self.never_refuses(at)
     }
 
-    /// Whether the proxy passes over this address of a name, since requests have failed there.
+    /// The running total of the waiting connects that were moved to another backend.
+    pub fn rescued(&self) -> u64 {
+        self.cluster.rescued
+    }
+
+    /// Whether the address is passed over among its equals, since requests have failed there.
     pub fn is_ejected(&self, at: SocketAddr) -> bool {
         self.addresses.get(at).is_some_and(|address| address.ejection.retry_at().is_some())
     }

@@ -112,8 +112,8 @@ tests:
       - {series: 'breaker_discovered_addresses{instance="node1", state="open"}', values: 0 1 0 1 1 0 1x10}
       - {series: 'breaker_discovered_addresses{instance="blip", state="open"}', values: 0 1 1 1 0x20}
       - {series: 'breaker_discovered_addresses{instance="blip", state="half_open"}', values: 0 0 0 0 1x20}
-      - {series: 'breaker_failed_backends{instance="node1"}', values: 0 1x20}
-      - {series: 'breaker_failed_backends{instance="blip"}', values: 0 1 1 0x20}
+      - {series: 'breaker_failed_backend_callers{instance="node1", backend_of="web.shop", backend="shop/web-1"}', values: 0 1x20}
+      - {series: 'breaker_failed_backend_callers{instance="blip"}', values: _ 1 1 stale}
     alert_rule_test:
       - eval_time: 12m
         alertname: BreakerDiscoveredCircuitOpen
@@ -125,7 +125,7 @@ tests:
       - eval_time: 7m
         alertname: BreakerBackendDown
         exp_alerts:
-          - exp_labels: {severity: warning, instance: node1}
+          - exp_labels: {severity: warning, instance: node1, backend_of: web.shop, backend: shop/web-1}
             exp_annotations:
-              summary: A Service has had a ready backend that pods on node1 cannot reach for 5 minutes
-              description: "`kubectl breaker status` names it. Replace it, or mend the network or the policy in between."
+              summary: shop/web-1, a backend of web.shop, has failed pods on node1 for 5 minutes
+              description: "`kubectl breaker status web.shop` says why. Replace it, or mend the network or the policy in between."

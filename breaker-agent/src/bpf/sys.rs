@@ -157,6 +157,29 @@ pub fn attached_programs(
     Ok((ids.into_iter().take(query.count as usize).collect(), query.flags[1]))
 }
 
+/// The socket's peer as `getpeername` would give it, but even while its handshake still runs.
+pub fn intended_peer(socket: &socket2::Socket) -> io::Result<std::net::SocketAddr> {
+    // The kernel refuses more room than the address takes.
+    let size = socket.local_addr()?.len();
+    // SAFETY: the storage has room for any address, and the kernel fills in `size` bytes of it.
+    let ((), peer) = unsafe {
+        socket2::SockAddr::try_init(|storage, length| {
+            *length = size;
+            let (level, name) = (libc::SOL_SOCKET, libc::SO_PEERNAME);
+            Errno::result(libc::getsockopt(
+                socket.as_raw_fd(),
+                level,
+                name,
+                storage.cast(),
+                length,
+            ))?;
+            Ok(())
+        })
+    }?;
+    let peer = peer.as_socket().ok_or(io::ErrorKind::InvalidData)?;
+    Ok((peer.ip().to_canonical(), peer.port()).into())
+}
+
 /// Gives freed heap back to the kernel, after work that is large and rare.
 pub fn release_free_memory() {
     // SAFETY: it takes a plain flag and touches only the allocator's own state.

@@ -4,37 +4,19 @@
 //! This has a thread to itself, which starts with the first check. The thread enters a namespace only
 //! to make the sockets, and leaves it before it waits.
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::HashSet,
-    fs::File,
-    io,
-    net::SocketAddr,
-    path::PathBuf,
-    rc::Rc,
-    time::Duration,
-};
+use std::{cell::RefCell, io, net::SocketAddr, path::PathBuf, rc::Rc, time::Duration};
 
-use breaker_core::{Check, Ending, Event as Fact, PodId, Round, Scope};
-use tokio::{
-    sync::mpsc,
-    task::spawn_local,
-    time::{Instant, sleep_until},
-};
+use breaker_core::{Check, Ending, Event as Fact, PodId, Scope, Trace, Traced};
+use tokio::{sync::mpsc, task::spawn_local, time::Instant};
 
-use super::namespaces::Namespaces;
+use super::{namespaces::Namespaces, traces};
 use crate::{
+    bpf::{cgroup, preflight},
     event::{Event, Events},
     net::{Dialer, Failure, inside},
+    snapshot::Part,
     task,
 };
-
-/// A dial of a round ends before the kernel would send the SYN again, and is ample inside a cluster.
-const ROUND_LIFETIME: Duration = Duration::from_millis(800);
-/// The sockets that are made in one visit to a namespace.
-const BATCH: usize = 32;
-/// Each dial of a round takes this share of the time, which makes at most 1,000 a second.
-const SHARE: Duration = Duration::from_millis(1);
 
 /// The control loop's handle on the thread.
 pub struct Checker {
@@ -66,14 +48,8 @@ impl Checker {
         let (sender, mut checks) = mpsc::unbounded_channel();
         let (root, dialer, events) = (self.root.clone(), self.dialer.clone(), self.events.clone());
         task::spawn_thread("checks", move || {
-            let (namespaces, free_from) = (Namespaces::under(root).into(), Instant::now().into());
-            let dials = Rc::new(Dials {
-                dialer,
-                events,
-                namespaces,
-                free_from,
-                warned: RefCell::default(),
-            });
+            let dials =
+                Rc::new(Dials { dialer, events, namespaces: Namespaces::under(root).into() });
             Ok(async move {
                 while let Some(check) = checks.recv().await {
                     spawn_local(dials.clone().answer(check));
@@ -88,10 +64,6 @@ struct Dials {
     dialer: Dialer,
     events: Events,
     namespaces: RefCell<Namespaces>,
-    /// When the next batch of a round may begin.
-    free_from: Cell<Instant>,
-    /// The pods whose last round could not be dialled, which has been reported.
-    warned: RefCell<HashSet<PodId>>,
 }
 
 impl Dials {
@@ -101,11 +73,7 @@ impl Dials {
             Check::Recheck { address, scope, lifetime } => {
                 self.recheck(address, scope, lifetime).await
             }
-            Check::Round { service, pod, ref addresses } => {
-                let round = self.round(pod, addresses).await;
-                self.warn_once(service, pod, round.as_ref().err()).await;
-                (Scope::Pod(pod), round.unwrap_or_default())
-            }
+            Check::Trace { pod, traces } => return self.trace(pod, traces).await,
         };
         let checked = Fact::Checked { check, from, endings, took: started.elapsed() };
         self.events.send(Event::Model(checked, None)).await;
@@ -118,7 +86,7 @@ impl Dials {
         address: SocketAddr,
         scope: Scope,
         lifetime: Duration,
-    ) -> (Scope, Round) {
+    ) -> (Scope, Vec<(SocketAddr, Ending)>) {
         let dial = || self.dialer.half_connect(address, lifetime);
         let namespace = self.namespaces.borrow_mut().open(scope);
         let entered = namespace.and_then(|namespace| inside(namespace.as_ref(), dial));
@@ -126,33 +94,36 @@ impl Dials {
         (from, vec![(address, ending(dial.await, address))])
     }
 
-    async fn round(&self, pod: PodId, addresses: &[SocketAddr]) -> io::Result<Round> {
-        let namespace: Option<File> = self.namespaces.borrow_mut().open(Scope::Pod(pod))?;
-        let mut dials = Vec::new();
-        for batch in addresses.chunks(BATCH) {
-            let turn = self.free_from.get().max(Instant::now());
-            self.free_from.set(turn + SHARE * batch.len() as u32);
-            sleep_until(turn).await;
-            let dial = |&at| (at, spawn_local(self.dialer.half_connect(at, ROUND_LIFETIME)));
-            inside(namespace.as_ref(), || dials.extend(batch.iter().map(dial)))?;
-        }
-        let mut round = Vec::new();
-        for (address, dial) in dials {
-            round.push((address, ending(dial.await?, address)));
-        }
-        Ok(round)
-    }
-
-    async fn warn_once(&self, service: SocketAddr, pod: PodId, error: Option<&io::Error>) {
-        let Some(error) = error.filter(|error| error.kind() != io::ErrorKind::NotFound) else {
-            self.warned.borrow_mut().remove(&pod);
-            return;
+    /// Whether connects can be moved on this node shows only when one is traced.
+    async fn trace(&self, pod: PodId, traces: Vec<Trace>) {
+        let findings = self.namespaces.borrow_mut().cgroup_of(pod).and_then(|directory| {
+            traces::trace(&cgroup::namespace_of(directory)?, directory, &traces)
+        });
+        let (traced, obstacle) = match findings {
+            Ok(findings) => (findings.traced, findings.obstacle),
+            // The pod has ended, or `status` says already what the agent lacks.
+            Err(error)
+                if error.raw_os_error().is_none()
+                    || error.kind() == io::ErrorKind::NotFound
+                    || !preflight::has_sys_admin() =>
+            {
+                (Vec::new(), None)
+            }
+            Err(error) => (Vec::new(), Some(format!("conntrack cannot be used: {error}"))),
         };
-        if self.warned.borrow_mut().insert(pod) {
-            let message = format!(
-                "cannot dial its backends from inside a pod, which is left to kube-proxy: {error}"
-            );
-            self.events.warn(Some(service.to_string()), message).await;
+        if obstacle.is_some()
+            || traced.iter().any(|it| matches!(it, Traced::Waiting { moved: true, .. }))
+        {
+            let trouble = obstacle.map(|why| {
+                format!(
+                    "a connect that waits for a dead backend is not moved to another, since {why}"
+                )
+            });
+            self.events.send(Event::Trouble(Part::Rescue, trouble)).await;
+        }
+        let traced = traced.into_iter().chain(std::iter::repeat(Traced::Unknown));
+        for (trace, traced) in traces.into_iter().zip(traced) {
+            self.events.send(Event::Model(Fact::Traced(trace, traced), None)).await;
         }
     }
 }

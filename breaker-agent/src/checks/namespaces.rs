@@ -6,7 +6,7 @@ use std::{
     collections::{HashMap, HashSet},
     fs::File,
     io::{self, ErrorKind},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
@@ -39,20 +39,21 @@ impl Namespaces {
     pub fn open(&mut self, scope: Scope) -> io::Result<Option<File>> {
         match scope {
             Scope::Shared => Ok(None),
-            Scope::Pod(pod) => self.of_pod(pod).map(Some),
+            Scope::Pod(pod) => cgroup::namespace_of(self.cgroup_of(pod)?).map(Some),
             Scope::Namespace(cookie) => {
                 self.with_cookie(cookie).map(Some).ok_or(ErrorKind::NotFound.into())
             }
         }
     }
 
-    fn of_pod(&mut self, pod: PodId) -> io::Result<File> {
+    /// The directory of a pod's cgroup.
+    pub fn cgroup_of(&mut self, pod: PodId) -> io::Result<&Path> {
         if !self.pods.contains_key(&pod) {
             self.pods.retain(|_, directory| directory.exists());
             let found = cgroup::find_by_id(&self.root, &HashSet::from([pod.0])).remove(&pod.0);
             self.pods.insert(pod, found.ok_or(ErrorKind::NotFound)?);
         }
-        cgroup::namespace_of(&self.pods[&pod])
+        Ok(&self.pods[&pod])
     }
 
     fn with_cookie(&mut self, cookie: u64) -> Option<File> {

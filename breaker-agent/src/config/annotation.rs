@@ -19,7 +19,7 @@ pub fn parse(key: &str, value: &str) -> Result<PolicyTable, String> {
     let allowed = KEYS.iter().filter(|key| key.reach == Reach::Annotation);
     let names: Vec<_> = allowed.map(|key| key.name.replace('_', "-")).collect();
     let Some(key) = names.iter().find(|known| plain(known) == plain(key)) else {
-        // `enabled` opts the Service in, and is read before any of these.
+        // `enabled` can opt the Service out, and is read before any of these.
         return Err(match nearest(key, names.iter().map(String::as_str).chain(["enabled"])) {
             Some(known) => format!("a Service has no such key; did you mean {known}?"),
             None => format!("a Service has no such key, only enabled, {}", names.join(", ")),

@@ -6,12 +6,13 @@ use std::{
 };
 
 use breaker_core::{
-    Balance, Cause, Fault, Plan, PodId, Scope, State, Subject, Tables, Target, Transition,
+    Balance, Cause, Fault, Plan, PodId, Scope, State, Subject, Tables, Target, Time, Transition,
     address_reports, balance, enforcement,
 };
 use tokio::sync::mpsc;
 
 use super::{
+    backends,
     journal::{Entry, Journal},
     pods::Pods,
 };
@@ -198,6 +199,17 @@ impl Announcer {
         if refused {
             let (kind, reason) = (EventKind::Refusal, format!("refused a connection: {why}"));
             self.journal.record(Entry { kind, reason, ..self.entry_about(address, scope, view) });
+        }
+    }
+
+    /// Gives each failing backend and its Service an Event, unless they have had one of late.
+    pub fn on_backends(&mut self, view: View, now: Time) {
+        if view.catalog.config.kubernetes.events {
+            let (names, quiet) = self.pods.names_and_quiet();
+            let is_due = |service, backend| quiet.is_due((service, backend), now);
+            for notice in backends::notices(view.tables, view.directory, names, is_due, now) {
+                _ = self.notices.try_send(notice);
+            }
         }
     }
 

@@ -366,8 +366,8 @@ impl Active {
         let address = |circuit: &String| circuit.parse::<SocketAddr>().ok();
         let Ok(mut selection) = select(catalog, tables, directory, target) else {
             // A name may not have been looked up since the start, so its last addresses stay held.
-            // A ClusterIP does not, once another Service has it.
-            circuits.retain(|circuit| address(circuit).is_none_or(|at| directory.at(at).is_none()));
+            // Those of a Service or a pod do not, once another has them.
+            circuits.retain(|circuit| address(circuit).is_none_or(|at| !directory.knows(at.ip())));
             return;
         };
         // A name without a port selects only addresses that have a circuit, which a new one has not.

@@ -4,6 +4,7 @@
 //! hooks' lease, so if it is ever stuck even so, the kernel stops refusing.
 
 mod announce;
+mod backends;
 mod cgroups;
 mod counts;
 mod holds;
@@ -230,8 +231,9 @@ impl Control {
             }
             Event::CgroupsFound(found) => self.cgroups.on_found(found),
             Event::Services(changes) => {
-                let ports = Arc::make_mut(&mut self.directory).update(changes);
-                self.step(Fact::Services(ports));
+                for fact in Arc::make_mut(&mut self.directory).update(changes) {
+                    self.step(fact);
+                }
                 self.apply_holds();
                 self.renew_lease();
             }
@@ -307,6 +309,8 @@ impl Control {
             self.announcer.journal.sample(&self.catalog, now);
             self.traffic.sample(self.model.tables(), Totals::new(&self.catalog, &self.kernel), now);
             self.apply_holds();
+            let (announcer, view) = self.announcer_with_view();
+            announcer.on_backends(view, now);
             self.check_routes(self.model.tables().unroutable().collect());
         }
     }

@@ -1,6 +1,6 @@
 //! The pods that are enrolled, and their names for explaining refusals.
 
-use std::{collections::HashMap, net::SocketAddr, time::Duration};
+use std::{collections::HashMap, hash::Hash, net::SocketAddr, time::Duration};
 
 use breaker_core::{Event, Pod, PodId, Time};
 
@@ -15,8 +15,10 @@ const MAX_QUIETED: usize = 4_096;
 #[derive(Default)]
 pub struct Pods {
     names: PodNames,
-    /// When each pod was last said to be refused an address, or else steered from it.
-    reported: HashMap<(PodId, SocketAddr, bool), Time>,
+    /// That a pod is refused an address, or else steered from it.
+    callers: Quiet<(PodId, SocketAddr, bool)>,
+    /// That a Service has a backend that fails.
+    backends: Quiet<(SocketAddr, SocketAddr)>,
 }
 
 impl Pods {
@@ -48,13 +50,34 @@ impl Pods {
     }
 
     pub fn is_worth_reporting(&mut self, what: (PodId, SocketAddr, bool), now: Time) -> bool {
-        if self.reported.get(&what).is_some_and(|&at| now.since(at) < QUIET) {
+        self.callers.is_due(what, now)
+    }
+
+    /// The names, and what has been said of failing backends.
+    pub fn names_and_quiet(&mut self) -> (&PodNames, &mut Quiet<(SocketAddr, SocketAddr)>) {
+        (&self.names, &mut self.backends)
+    }
+}
+
+/// When each thing was last reported.
+pub struct Quiet<T>(HashMap<T, Time>);
+
+impl<T> Default for Quiet<T> {
+    fn default() -> Self {
+        Self(HashMap::new())
+    }
+}
+
+impl<T: Hash + Eq> Quiet<T> {
+    /// Says whether it is to be reported now, and notes that it is.
+    pub fn is_due(&mut self, what: T, now: Time) -> bool {
+        if self.0.get(&what).is_some_and(|&at| now.since(at) < QUIET) {
             return false;
         }
-        if self.reported.len() == MAX_QUIETED {
-            self.reported.clear();
+        if self.0.len() == MAX_QUIETED {
+            self.0.clear();
         }
-        self.reported.insert(what, now);
+        self.0.insert(what, now);
         true
     }
 }

@@ -188,14 +188,14 @@ fn notes(snapshot: &Snapshot, selection: &Selection<'_>) -> Vec<String> {
         _ => selection.bare.iter().filter_map(|&at| directory.at(at)).collect(),
     };
     let notes = services.into_iter().map(|(name, service)| match &service.opted_in {
-        None => format!("The Service {name} has not opted in, so its backends have no circuits."),
+        None => format!("The Service {name} has opted out or has no TCP port on a ClusterIP, so its backends have no circuits."),
         Some(it) => match (&it.left_alone, it.ports.iter().map(|it| it.backends.len()).max()) {
-            (Some(why), _) => {
+            (Some((why, _)), _) => {
                 format!("The backends of the Service {name} are left alone, since {why}.")
             }
             (None, most) => {
                 let backends = english::count(most.unwrap_or(0) as u64, "backend");
-                format!("The Service {name} has opted in, with {backends} for this node.")
+                format!("The Service {name} is guarded, with {backends} for this node.")
             }
         },
     });

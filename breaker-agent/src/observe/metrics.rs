@@ -1,11 +1,11 @@
 //! Prometheus metrics. Discovered addresses share one label, so series do not grow with them.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeMap, BTreeSet},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use breaker_core::{State, balance, endpoint_report};
+use breaker_core::{State, endpoint_report, unfit_backends};
 
 use super::{safety::DISCOVERED, scrape::Scrape, webhook};
 use crate::{
@@ -14,12 +14,17 @@ use crate::{
     snapshot::{Part, Snapshot},
 };
 
+/// The failing backends that are named. `breaker_failed_backends` counts them all.
+const MAX_BACKEND_SERIES: usize = 100;
 const STATES: [(State, &str); 3] =
     [(State::Closed, "closed"), (State::HalfOpen, "half_open"), (State::Open, "open")];
 
 pub async fn metrics(mut out: Scrape, snapshot: &Snapshot, dropped_events: u64) {
     of_agent(&mut out, snapshot, dropped_events);
     of_kernel(&mut out, snapshot);
+    if snapshot.kernel.is_some() {
+        of_backends(&mut out, snapshot);
+    }
     of_stops(&mut out, snapshot).await;
     of_pools(&mut out, snapshot).await;
     of_endpoints(&mut out, snapshot).await;
@@ -50,6 +55,7 @@ fn of_agent(out: &mut Scrape, snapshot: &Snapshot, dropped_events: u64) {
         (Part::ServiceWatch, "service_watch"),
         (Part::SliceWatch, "slice_watch"),
         (Part::Backends, "backends"),
+        (Part::Rescue, "rescue"),
         (Part::FleetWatch, "fleet_watch"),
         (Part::FleetHolds, "fleet_holds"),
         (Part::StateFile, "state_file"),
@@ -83,15 +89,32 @@ fn of_kernel(out: &mut Scrape, snapshot: &Snapshot) {
     for (state, word) in STATES {
         out.add(&[("state", word)], states.iter().filter(|&&it| it == state).count() as u64);
     }
-    let reports = snapshot.tables.discovered().flat_map(|at| snapshot.address_reports(at));
-    let views = reports
-        .filter_map(|it| balance(&snapshot.tables, it.address, it.scope, snapshot.moment.now));
-    let failed: HashSet<_> = views.flat_map(|it| it.failed).map(|it| it.address).collect();
+}
+
+/// Only a backend that is in trouble has a series, and at most [`MAX_BACKEND_SERIES`] do.
+fn of_backends(out: &mut Scrape, Snapshot { tables, directory, moment, .. }: &Snapshot) {
+    let mut callers = BTreeMap::<_, BTreeSet<_>>::new();
+    // One that an operator has forced open has not failed, and must page nobody.
+    for (service, pod, backend) in
+        unfit_backends(tables, moment.now).filter(|it| !it.2.report.forced)
+    {
+        let name = directory.at(service).map_or("", |(name, _)| name);
+        callers.entry((name, backend.address.ip())).or_default().insert(pod);
+    }
+    // One pod may be a backend on several ports, and of several Services.
+    let failed: BTreeSet<_> = callers.keys().map(|&(_, ip)| ip).collect();
     out.family(
         "breaker_failed_backends",
-        "Backends of Services that do not answer some pod of this node.",
+        "Backends of Services that some pod of this node avoids.",
     )
     .add(&[], failed.len() as u64);
+    out.family("breaker_failed_backend_callers", "The pods of this node that avoid this backend.");
+    for ((service, ip), pods) in callers.iter().take(MAX_BACKEND_SERIES) {
+        let backend = directory.pod_at(*ip).map_or(ip.to_string(), |pod| pod.name().into());
+        out.add(&[("backend_of", service), ("backend", &backend)], pods.len() as u64);
+    }
+    out.family("breaker_rescued_total", "Waiting connects that were moved to another backend.")
+        .add(&[], tables.rescued());
 }
 
 async fn of_stops(out: &mut Scrape, snapshot: &Snapshot) {

@@ -16,7 +16,7 @@ mod upstream;
 
 pub use catalog::{Catalog, Listed};
 pub use counters::{Latency, Layer, Stops};
-pub use directory::{Directory, OptedIn, Service, ServiceChanges};
+pub use directory::{Directory, ObjectName, OptedIn, Service, ServiceChanges};
 pub use endpoint::{Endpoint, EndpointState, Unapplied};
 pub use target::{Selection, select};
 pub use upstream::{InFlight, Route, Upstream};

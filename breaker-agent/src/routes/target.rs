@@ -47,7 +47,9 @@ pub fn select<'a>(
     directory: &Directory,
     target: &str,
 ) -> Result<Selection<'a>, String> {
-    let target = target.trim();
+    // `status` prints an address with its name, as `name (ip:port)`.
+    let printed = target.trim().strip_suffix(')').and_then(|rest| rest.split_once(" ("));
+    let target = printed.map_or(target.trim(), |(_, address)| address);
     if let Ok(address) = target.parse::<SocketAddr>() {
         let address = SocketAddr::new(address.ip().to_canonical(), address.port());
         let (name, endpoints) = (address.to_string(), Vec::new());
@@ -83,7 +85,7 @@ pub fn select<'a>(
     if endpoints.is_empty() {
         let known = catalog.endpoints().flat_map(|(listed, it)| [&*listed.config.name, &it.target]);
         let hint = nearest(&redact(target), known).map_or(
-            "a target is a name, name:url, ip:port or a host name, as `status` lists them".into(),
+            "a target is a name, name:url, ip:port, a host name, a Service or a pod, as `status` lists them".into(),
             |name| format!("did you mean {name}?"),
         );
         return Err(format!("no upstream or endpoint is called {:?}; {hint}", redact(target)));
@@ -91,7 +93,8 @@ pub fn select<'a>(
     Ok(Selection { name: redact_target(target), bare: Vec::new(), endpoints })
 }
 
-/// The addresses of a name that a guarded program has looked up, or else of a Service. Without a
+/// The addresses of a name that a guarded program has looked up, or else of a Service or a backend's
+/// pod. Without a
 /// port, a learnt name has those that have a circuit.
 fn unlisted(
     tables: &Tables,
@@ -112,6 +115,7 @@ fn unlisted(
     if !ips.is_empty() {
         return Some(ips.iter().flat_map(on_ports).collect());
     }
-    let addresses = directory.named(name)?.addresses.iter().copied();
+    let of_service = directory.named(name).map(|service| service.addresses.clone());
+    let addresses = of_service.or_else(|| directory.backend_named(name))?.into_iter();
     Some(addresses.filter(|at| port.is_none_or(|port| port == at.port())).collect())
 }

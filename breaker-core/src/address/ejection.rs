@@ -1,8 +1,9 @@
-//! Whether the proxy passes over one address of a name that has several.
+//! Whether one of several equal addresses is passed over: by the proxy among those of a name, or by
+//! steering among a Service's backends.
 //!
-//! This stops no request, since with every address ejected they are all used again, and direct
-//! clients are not affected. So it acts on less evidence than a circuit does. The endpoint's
-//! circuit hears of a failure only when no other address is left that is believed to work.
+//! This stops no call, since with every address ejected they are all used again, and those who dial
+//! the address itself are not affected. So it acts on less evidence than a circuit does. An
+//! endpoint's circuit hears of a failure only when no other address is left that is believed to work.
 
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ pub(crate) struct Ejection {
     failures_in_a_row: u32,
     /// While it is ejected: when one request may try it again, and how often that has failed.
     retry: Option<(Time, u32)>,
+    since: Option<Time>,
 }
 
 impl Ejection {
@@ -27,6 +29,11 @@ impl Ejection {
     /// When one request may try it again. `None` unless it is ejected.
     pub fn retry_at(&self) -> Option<Time> {
         self.retry.map(|(at, _)| at)
+    }
+
+    /// When it was ejected. `None` unless it is.
+    pub fn since(&self) -> Option<Time> {
+        self.since
     }
 
     /// Counts a failed request, which ejects the address at `failure_threshold`.
@@ -48,5 +55,6 @@ impl Ejection {
         let wait = doubled.min(policy.max_reset_timeout.max(LONGEST_WAIT));
         self.failures_in_a_row = self.failures_in_a_row.max(1);
         self.retry = Some((now + wait, failed_retries));
+        self.since.get_or_insert(now);
     }
 }

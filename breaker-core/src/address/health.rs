@@ -15,8 +15,8 @@ use super::{
     silence::Silence,
 };
 use crate::{
-    Cause, Circuit, Ending, Fault, Handshake, Observation, Outcome, Policy, ProbeResult, Stamp,
-    State, Successes, Time,
+    Cause, Circuit, Ending, Fault, Handshake, Observation, Outcome, Policy, Stamp, State,
+    Successes, Time,
 };
 
 /// Only the oldest waiting handshake is ever counted. The others are kept to take its place, and
@@ -162,6 +162,11 @@ impl Health {
     /// What the first handshake in trouble has met, if its successors could be steered.
     pub fn lost(&self) -> Option<&Fault> {
         self.lost.as_ref().map(|(_, fault)| fault)
+    }
+
+    /// Since when, if it has.
+    pub fn lost_since(&self) -> Option<Time> {
+        self.lost.as_ref().map(|&(since, _)| since)
     }
 
     /// Whether the agent's last dial has failed, with no success after it.
@@ -393,15 +398,6 @@ impl Health {
     /// That total has risen. Each of them has saved its SYNs, which the agent may spend.
     pub fn on_turned_away(&mut self, total: u64, now: Time) {
         self.dials.on_turned_away(total, now);
-    }
-
-    /// Takes in a dial to a Service's backend, which is made round after round like a probe.
-    pub fn on_probed(&mut self, result: &ProbeResult, now: Time) {
-        self.active = now;
-        if *result == ProbeResult::Passed {
-            self.note_success(now);
-        }
-        self.change_circuit(now, |circuit| circuit.on_probe(result, now, now));
     }
 
     /// A dial from [`Self::next_dial`] is being made.

@@ -50,6 +50,8 @@ pub enum Cause {
     Corroborated(Fault),
     /// A backend is avoided from its first failed dial, before its circuit opens.
     DialFailed(Fault),
+    /// Or from when a connection of this pod or of a neighbour has met this there.
+    Ejected(Fault),
 
     TrialsPassed(u32),
     ProbesPassed(u32),
@@ -60,6 +62,8 @@ pub enum Cause {
     PodReached,
     /// A backend of the Service has answered a dial from inside the pod.
     BackendAnswered,
+    /// The backend has left its Service, or the pod has stopped calling that.
+    Lapsed,
     /// A server that had been silent has said something.
     Answered,
     /// The endpoint's name has left the addresses that were open.

@@ -266,14 +266,6 @@ impl Circuit {
         self.history.iter()
     }
 
-    /// What its latest failed probe met.
-    pub(crate) fn last_fault(&self) -> Option<&Fault> {
-        self.history.iter().rev().find_map(|sample| match &sample.what {
-            Sampled::Probe(Observation::Fault(fault)) => Some(fault),
-            _ => None,
-        })
-    }
-
     /// When time alone next changes it.
     pub(crate) fn deadline(&self, now: Time) -> Option<Time> {
         let of_phase = match &self.phase {

@@ -36,6 +36,10 @@ pub enum Fault {
     Silence,
     /// Somebody had waited on a connection for `max_wait`, and it had made no progress.
     NoProgress,
+    /// A backend has accepted connections and answered none, while its siblings answered theirs.
+    NoAnswer,
+    /// A connection had stalled, and its backend has left the cluster's Services.
+    BackendGone,
     /// The peer reset an established connection.
     Reset,
     /// The answer was good, but came later than `slow_call`.
@@ -172,7 +176,7 @@ impl Fault {
         match *self {
             Self::Network(_) | Self::Timeout(_) | Self::Handshake { .. } | Self::Slow => None,
             Self::NoConnection { .. } | Self::Stalled | Self::Silence => None,
-            Self::NoProgress | Self::Reset => None,
+            Self::NoProgress | Self::Reset | Self::NoAnswer | Self::BackendGone => None,
             Self::Status { code, .. } => Some(code),
             // UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE and DATA_LOSS are the server's.
             Self::Grpc(2 | 4 | 13 | 14 | 15) => Some(500),

@@ -62,6 +62,11 @@ impl Quorum {
         self.pods.remove(&pod);
     }
 
+    /// The pods that are enrolled.
+    pub fn pods(&self) -> impl Iterator<Item = PodId> {
+        self.pods.keys().copied()
+    }
+
     /// Whether the pod is enrolled.
     pub fn has(&self, pod: PodId) -> bool {
         self.pods.contains_key(&pod)

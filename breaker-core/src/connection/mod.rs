@@ -22,7 +22,7 @@ pub use types::{
     WriteCut, WriteStall,
 };
 
-use crate::{Counts, Tables, Time};
+use crate::{Counts, Scope, Tables, Time};
 
 /// Connections past this are not followed.
 const MAX_CONNECTIONS: usize = 131_072;
@@ -59,7 +59,11 @@ impl Connections {
         };
         for socket in &scan.sockets {
             let (id, address) = (socket.connection.id, socket.connection.address);
-            if self.records.len() >= MAX_CONNECTIONS && !self.records.contains_key(&id) {
+            let is_left_out =
+                matches!(socket.connection.scope, Scope::Pod(pod) if !tables.quorum.has(pod));
+            if is_left_out
+                || (self.records.len() >= MAX_CONNECTIONS && !self.records.contains_key(&id))
+            {
                 continue;
             }
             let record = self.records.entry(id).or_insert_with(|| Record::new(socket, scan.at));

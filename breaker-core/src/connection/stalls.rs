@@ -52,6 +52,12 @@ impl Stalls {
         all.filter(move |stall| !stall.is_over(now))
     }
 
+    /// The connections to the address that have stalled.
+    pub fn connections(&self, at: SocketAddr, now: Time) -> impl Iterator<Item = Connection> {
+        let running = self.0.range((at, 0)..=(at, u64::MAX)).filter(move |it| !it.1.is_over(now));
+        running.map(|(&(address, id), stall)| Connection { id, address, scope: stall.scope })
+    }
+
     /// Since when the oldest connection from this scope to the address has stalled.
     pub fn oldest(&self, at: SocketAddr, scope: Scope, now: Time) -> Option<Time> {
         self.running(at, now).filter(|stall| stall.scope == scope).map(|stall| stall.since).min()

@@ -5,41 +5,34 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use super::edits::Edits;
+use super::{edits::Edits, services};
 use crate::{
-    Cause, Connection, Counts, Ending, EndpointId, Fault, Handshake, Observation, Outcome, PodId,
-    ProbeResult, Round, Scope, Stamp, Successes, Tables, Target, Time, WriteStall,
-    connection::Findings, enforcement, plan,
+    Cause, Connection, Counts, Ending, EndpointId, Fault, Handshake, Observation, Outcome, Scope,
+    Stamp, Successes, Tables, Target, Time, WriteStall, cluster::Symptom, connection::Findings,
+    plan,
 };
 
 /// Whether trouble with an address is that address's own. A pod's trouble with a Service is held
 /// against one unknown backend, for as long as any is left.
-pub(super) fn is_own_trouble(tables: &Tables, at: SocketAddr, scope: Scope, now: Time) -> bool {
+pub(super) fn is_own_trouble(tables: &Tables, at: SocketAddr, scope: Scope) -> bool {
     let Scope::Pod(pod) = scope else { return true };
-    !tables.is_balanced(at)
-        || tables.cluster.view(at, pod).is_some_and(|view| view.has_none_left(now))
+    !tables.is_balanced(at) || plan::has_none_left(tables, at, pod)
 }
 
-/// Makes the record for trouble that began at `since`, and starts the dials that find the backend if
-/// it is a Service's. Says whether the trouble is the address's own.
-fn on_trouble(edits: &mut Edits, at: SocketAddr, scope: Scope, since: Time, now: Time) -> bool {
-    let is_tracked = edits.track(at, scope, true, now).is_some();
-    if let Scope::Pod(pod) = scope {
-        edits.touched.extend(edits.tables.cluster.doubt(at, pod, since));
-        if is_tracked
-            && edits.tables.is_balanced(at)
-            && enforcement(&edits.tables, Target::Address(at), scope).is_enforced()
-        {
-            edits.tables.cluster.suspect(at, pod, now);
-        }
-    }
-    is_own_trouble(&edits.tables, at, scope, now)
+/// Makes the record for an address's trouble. Says whether the trouble is the address's own.
+fn on_trouble(edits: &mut Edits, at: SocketAddr, scope: Scope, now: Time) -> bool {
+    edits.track(at, scope, true, now);
+    is_own_trouble(&edits.tables, at, scope)
 }
 
 /// A handshake is a trial that has just begun, or has had to send its SYN again.
 pub(super) fn on_pending(edits: &mut Edits, handshake: &Handshake, now: Time) {
-    let Handshake { address: at, scope, started, stamp, .. } = *handshake;
-    if on_trouble(edits, at, scope, started, now)
+    let Handshake { id, address: at, scope, started, stamp } = *handshake;
+    if stamp.trial.is_none() {
+        let connection = Connection { id, address: at, scope };
+        services::on_symptom(edits, connection, (Symptom::LostSyn, started), now);
+    }
+    if on_trouble(edits, at, scope, now)
         && let Some(health) = edits.health(at, scope)
     {
         health.on_pending(handshake, now);
@@ -69,11 +62,12 @@ pub(super) fn on_ended(
     successes: Successes,
     now: Time,
 ) {
-    let Handshake { address: at, scope, started, .. } = *handshake;
+    let Handshake { id, address: at, scope, .. } = *handshake;
     let policy = edits.tables.policy(at);
     let observation = ending.observe(took, policy.slow_after());
     let has_failed = policy.break_on.judge(&observation) == Outcome::Failure;
-    let is_own = !has_failed || on_trouble(edits, at, scope, started, now);
+    services::on_ended(edits, Connection { id, address: at, scope }, has_failed, now);
+    let is_own = !has_failed || on_trouble(edits, at, scope, now);
     let mut is_excused = false;
     if let Some(address) = edits.track(at, scope, false, now) {
         address.on_successes(scope, successes, now);
@@ -156,6 +150,7 @@ pub(super) fn on_rechecked(
     let scopes = edits.address(at).into_iter().flat_map(|address| address.scopes_mut());
     scopes.filter(|&(own, _)| own == scope).for_each(|(_, health)| health.on_dial_ended(now));
     if let Some((from, ending, took)) = result
+        && !services::on_dialled(edits, (at, from), ending, now)
         && let Some(health) = edits.health(at, from)
     {
         health.on_dialled(ending, took, now);
@@ -164,43 +159,6 @@ pub(super) fn on_rechecked(
         for id in edits.tables.awaiting_recheck(at, now).collect::<Vec<_>>() {
             edits.change_endpoint(id, now, |circuit| circuit.advance_trials(now));
         }
-    }
-}
-
-/// A round of dials to a Service's backends has ended. Each counts as a probe of its backend.
-pub(super) fn on_round(
-    edits: &mut Edits,
-    service: SocketAddr,
-    pod: PodId,
-    round: &Round,
-    now: Time,
-) {
-    let (scope, mut failed) = (Scope::Pod(pod), 0);
-    for &(at, ending) in round {
-        if !edits.tables.cluster.view(service, pod).is_some_and(|view| view.contains(at)) {
-            continue;
-        }
-        let result = match ending {
-            Ending::Established => ProbeResult::Passed,
-            Ending::Abandoned | Ending::Void => ProbeResult::Void,
-            _ => ProbeResult::Unreachable(Fault::Handshake {
-                ending,
-                slow: ending == Ending::TimedOut,
-            }),
-        };
-        let has_failed = matches!(result, ProbeResult::Unreachable(_));
-        if has_failed || edits.tables.health(at, scope).is_some() {
-            let address = edits.track(at, scope, has_failed, now);
-            let health = address.and_then(|address| address.health_mut(scope));
-            health.into_iter().for_each(|health| health.on_probed(&result, now));
-        }
-        failed += usize::from(has_failed || plan::is_failed_backend(&edits.tables, at, scope));
-    }
-    let Some(view) = edits.tables.cluster.view_mut(service, pod) else { return };
-    let has_answer = view.on_round(service, round, failed, now);
-    let address = edits.track(service, scope, true, now).filter(|_| has_answer);
-    if let Some(health) = address.and_then(|address| address.health_mut(scope)) {
-        health.on_reached(Cause::BackendAnswered, now);
     }
 }
 
@@ -214,7 +172,8 @@ pub(super) fn on_stalled(
 ) {
     let policy = edits.tables.policy(connection.address);
     if policy.watches_stalls() || policy.stall_timeout.is_some() {
-        on_trouble(edits, connection.address, connection.scope, since, now);
+        on_trouble(edits, connection.address, connection.scope, now);
+        services::on_symptom(edits, connection, (Symptom::Stall, since), now);
         edits.stalls.on_stalled(connection, since, write);
     }
 }
@@ -361,9 +320,7 @@ pub(super) fn read_demand(edits: &mut Edits, at: SocketAddr, counts: &impl Count
     let is_frozen = address.scopes().any(|(_, health)| health.is_frozen());
     for (scope, _, total) in changed {
         edits.health(at, scope).into_iter().for_each(|health| health.on_turned_away(total, now));
-        if let Scope::Pod(pod) = scope {
-            edits.tables.cluster.view_mut(at, pod).into_iter().for_each(|view| view.on_call(now));
-        }
+        services::on_turned_away(edits, at, scope, now);
     }
     if is_frozen {
         on_answered(edits, at, counts.last_answer(at), now);

@@ -7,7 +7,10 @@ use std::{
     sync::Arc,
 };
 
-use super::edits::{Edits, uses_rate};
+use super::{
+    edits::{Edits, uses_rate},
+    services,
+};
 use crate::{
     Command, HostPattern, Layout, Pod, PodId, Scope, ServicePort, Target, Time, address::Address,
     tables::Settings, upstream::Links,
@@ -116,17 +119,16 @@ pub(super) fn on_pod(edits: &mut Edits, id: PodId, pod: Option<Pod>) {
     tables.quorum.add(pod);
 }
 
-/// These ports of ClusterIPs have opted in or changed, or with `None` are gone.
+/// These ports of ClusterIPs are new or have changed, or with `None` are gone.
 pub(super) fn on_services(
     edits: &mut Edits,
     ports: Vec<(SocketAddr, Option<Arc<ServicePort>>)>,
     now: Time,
 ) {
     for (at, port) in ports {
-        let dialled = edits.tables.cluster.views(at).flat_map(|(_, view)| view.all());
-        let dialled: BTreeSet<_> = dialled.copied().collect();
-        edits.tables.cluster.set_port(at, port);
-        dialled.into_iter().chain([at]).for_each(|at| adopt_policy(edits, at, now));
+        let backends = edits.tables.cluster.trouble(at).map(|it| it.port().backends.clone());
+        services::set_port(edits, at, port, now);
+        backends.into_iter().flatten().chain([at]).for_each(|at| adopt_policy(edits, at, now));
     }
 }
 
@@ -144,7 +146,7 @@ pub(super) fn on_command(edits: &mut Edits, target: Target, command: Command, no
     let (addresses, command) = match target {
         Target::Address(at) => {
             edits.discover(at, now);
-            edits.touched.extend(edits.tables.cluster.services_of(at));
+            services::on_command(edits, at, now);
             (vec![at], command)
         }
         Target::Endpoint(id) => {

@@ -7,6 +7,7 @@
 mod edits;
 mod evidence;
 mod layout;
+mod services;
 
 use std::{collections::BTreeSet, mem::take, net::SocketAddr};
 
@@ -127,6 +128,7 @@ impl Model {
                 evidence::read_successes(edits, target, counts, now);
             }
             troubled.iter().for_each(|&at| evidence::read_demand(edits, at, counts, now));
+            services::sample(edits, counts, now);
         })
     }
 
@@ -135,6 +137,7 @@ impl Model {
         self.step(now, |Self { edits, connections, forecast, .. }| {
             let findings = connections.on_scan(scan, &edits.tables, counts);
             evidence::on_findings(edits, findings, scan.at, now);
+            services::on_scan(edits, scan, now);
             forecast.on_scan(scan, connections.overdue(scan, &edits.tables), &edits.tables, counts);
             edits.planner.plan.orders.extend(connections.orders(scan, &edits.tables));
         })
@@ -197,9 +200,9 @@ impl Model {
                 let ending = endings.first().map(|&(_, ending)| (from, ending, took));
                 evidence::on_rechecked(edits, address, scope, ending, now);
             }
-            Event::Checked { check: Check::Round { service, pod, .. }, endings, .. } => {
-                evidence::on_round(edits, service, pod, &endings, now);
-            }
+            Event::Checked { check: Check::Trace { .. }, .. } => {}
+            Event::Traced(trace, traced) => services::on_traced(edits, &trace, traced, now),
+            Event::Departed(ips) => services::on_departed(edits, &ips, now),
             Event::Stalled(connection, stall) => {
                 evidence::on_stalled(edits, connection, stall.since, Some(stall), now);
             }
@@ -242,8 +245,8 @@ impl Model {
         for at in self.edits.touched.clone() {
             self.follow_circuits(at, now);
             self.follow_steering(at, now);
-            self.follow_backends(at, now);
         }
+        services::reconcile(&mut self.edits, now);
         for at in take(&mut self.edits.touched) {
             let Edits { tables, planner, steering, stalls, .. } = &mut self.edits;
             let expiry = tables.addresses.expire(at, tables.discovers(at), now);
@@ -268,7 +271,7 @@ impl Model {
             .scopes()
             .map(|(scope, _)| {
                 let counts = address.policy().watches_stalls()
-                    && evidence::is_own_trouble(tables, at, scope, now);
+                    && evidence::is_own_trouble(tables, at, scope);
                 stalls.oldest(at, scope, now).filter(|_| counts)
             })
             .collect();
@@ -299,35 +302,16 @@ impl Model {
         edits.touched.extend(others);
     }
 
-    fn follow_backends(&mut self, service: SocketAddr, now: Time) {
-        let Edits { tables, planner, touched, .. } = &mut self.edits;
-        let pods: Vec<_> = tables.cluster.views(service).map(|(pod, _)| pod).collect();
-        for pod in pods {
-            let scope = Scope::Pod(pod);
-            let is_wanted = enforcement(tables, Target::Address(service), scope).is_enforced();
-            let Some(view) = tables.cluster.view_mut(service, pod) else { continue };
-            if view.is_over(is_wanted, now) {
-                for backend in tables.cluster.remove_view(service, pod) {
-                    tables.addresses.remove_scope(backend, scope);
-                    touched.insert(backend);
-                }
-            } else if let Some(addresses) = view.poll_round(service, now) {
-                planner.plan.checks.push(Check::Round { service, pod, addresses });
-            }
-        }
-    }
-
     /// Notes when the address next needs a look.
     fn schedule(&mut self, at: SocketAddr, expiry: Option<Time>, now: Time) {
         let Edits { tables, timers, sampled, stalls, .. } = &mut self.edits;
         let (target, address) = (Target::Address(at), tables.addresses.get(at));
         let scopes = || address.into_iter().flat_map(Address::scopes).map(|(_, health)| health);
-        let views = || tables.cluster.views(at).map(|(_, view)| view);
         let deadlines = scopes().filter_map(|health| health.deadline(now));
-        let rounds = views().filter_map(|view| view.deadline(now));
+        let of_service = tables.cluster.trouble(at).map(|trouble| trouble.deadline(now));
         timers.set(
             target,
-            deadlines.chain(rounds).chain(expiry).chain(stalls.deadline(at, now)).min(),
+            deadlines.chain(of_service).chain(expiry).chain(stalls.deadline(at, now)).min(),
         );
         self.waits.set(at, scopes().filter_map(Health::due).min());
         self.rechecks.schedule(tables, at, now);
@@ -335,7 +319,7 @@ impl Model {
             |health: &Health| health.circuit().opened_at().is_some() || health.lost().is_some();
         _ = if scopes().any(is_troubled)
             || tables.awaiting_recheck(at, now).next().is_some()
-            || views().next().is_some()
+            || of_service.is_some()
         {
             self.troubled.insert(at)
         } else {

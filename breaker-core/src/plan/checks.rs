@@ -6,9 +6,9 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use super::{enforcement, steering};
+use super::{backends, enforcement, steering};
 use crate::{
-    PodId, Scope, Tables, Target, Time,
+    PodId, Scope, Tables, Target, Time, Trace,
     address::{Dial, Urgency},
     timers::Timers,
 };
@@ -23,8 +23,8 @@ const QUORUM_WINDOW: Duration = Duration::from_secs(3);
 pub enum Check {
     /// One dial, from the network namespace of `scope`, which may wait for `lifetime`.
     Recheck { address: SocketAddr, scope: Scope, lifetime: Duration },
-    /// A round of dials from inside a pod, to find out which backends of a Service answer it.
-    Round { service: SocketAddr, pod: PodId, addresses: Vec<SocketAddr> },
+    /// No dial, but a look at where some of a pod's connections went. Each has an answer of its own.
+    Trace { pod: PodId, traces: Vec<Trace> },
 }
 
 /// The rechecks that are wanted, by when they are due.
@@ -78,19 +78,16 @@ fn wanted(tables: &Tables, at: SocketAddr, scope: Scope, now: Time) -> Option<Di
     let address =
         tables.addresses.get(at).filter(|address| address.circuit().forced().is_none())?;
     let health = address.health(scope)?;
-    // Rounds dial a Service and its backends already.
-    let is_in_rounds = |pod| {
-        tables.cluster.view(at, pod).is_some() || tables.cluster.policy_of_backend(at).is_some()
-    };
     // No client comes by an address that is steered from, so none could be its trial.
     let is_steered_from = health.circuit().opened_at().is_some()
         && steering::alternatives(tables, at, now).all().next().is_some();
     let is_for_endpoint =
         scope == Scope::Shared && tables.awaiting_recheck(at, now).next().is_some();
+    let is_wanted =
+        is_steered_from || is_for_endpoint || backends::wants_dial(tables, at, scope, now);
     let verdict = (scope == Scope::Shared).then(|| tables.quorum.verdict(address)).flatten();
     let for_quorum = verdict.map(|(_, reached)| (reached, reached + QUORUM_WINDOW));
-    health.next_dial(is_steered_from || is_for_endpoint, for_quorum, now).filter(|_| {
-        enforcement(tables, Target::Address(at), scope).is_enforced()
-            && !matches!(scope, Scope::Pod(pod) if is_in_rounds(pod))
-    })
+    health
+        .next_dial(is_wanted, for_quorum, now)
+        .filter(|_| enforcement(tables, Target::Address(at), scope).is_enforced())
 }

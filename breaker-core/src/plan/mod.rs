@@ -16,8 +16,10 @@ use std::{
     net::SocketAddr,
 };
 
-pub(crate) use backends::is_failed_backend;
-pub use backends::{BackendReport, Balance, balance};
+pub use backends::{BackendReport, Balance, balance, unfit_backends};
+pub(crate) use backends::{
+    PERMISSION, TRIAL_SHARE, awaiting_dials, fittest, has_failed, has_none_left, has_unfit_backend,
+};
 pub use checks::Check;
 pub(crate) use checks::Rechecks;
 pub use endpoints::{AddressPlan, EndpointPlan, endpoint_report};

@@ -77,6 +77,8 @@ pub struct Totals {
     handshakes: HashMap<Key, Successes>,
     pub turned_away: HashMap<Key, u64>,
     pub last_answer: Time,
+    /// Where it is not the same for every address.
+    pub last_answers: HashMap<SocketAddr, Time>,
 }
 
 impl Counts for Totals {
@@ -88,8 +90,8 @@ impl Counts for Totals {
         self.turned_away.get(&(address, scope)).copied().unwrap_or(0)
     }
 
-    fn last_answer(&self, _: SocketAddr) -> Time {
-        self.last_answer
+    fn last_answer(&self, address: SocketAddr) -> Time {
+        self.last_answers.get(&address).copied().unwrap_or(self.last_answer)
     }
 
     fn speaks_tls(&self, address: SocketAddr) -> bool {
@@ -124,8 +126,8 @@ pub struct Rig {
     pub endpoints: HashMap<EndpointId, EndpointPlan>,
     next_sample: Time,
     pub targets: BTreeMap<Key, Vec<SocketAddr>>,
-    /// The rounds that have been asked for, and not answered.
-    pub dials: Vec<(SocketAddr, PodId, Vec<SocketAddr>)>,
+    /// The traces that have been asked for, and not answered.
+    pub traces: Vec<Trace>,
     pub rotation: Rotation,
     pub transitions: Vec<Transition>,
     /// When each trial slot was last claimed.
@@ -153,7 +155,7 @@ impl Rig {
             endpoints: HashMap::new(),
             next_sample: now,
             targets: BTreeMap::new(),
-            dials: Vec::new(),
+            traces: Vec::new(),
             rotation,
             transitions,
             slots,
@@ -196,9 +198,7 @@ impl Rig {
         }
         for check in plan.checks {
             match check {
-                Check::Round { service, pod, addresses } => {
-                    self.dials.push((service, pod, addresses))
-                }
+                Check::Trace { traces, .. } => self.traces.extend(traces),
                 Check::Recheck { .. } => self.running.push((self.now, check, None)),
             }
         }

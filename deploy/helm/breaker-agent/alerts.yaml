@@ -24,12 +24,12 @@ groups:
           description: "Run `breaker-agent status` there, or `kubectl breaker status`."
 
       - alert: BreakerBackendDown
-        expr: breaker_failed_backends > 0
+        expr: breaker_failed_backend_callers > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "A Service has had a ready backend that pods on {{ $labels.instance }} cannot reach for 5 minutes"
-          description: "`kubectl breaker status` names it. Replace it, or mend the network or the policy in between."
+          summary: "{{ $labels.backend }}, a backend of {{ $labels.backend_of }}, has failed pods on {{ $labels.instance }} for 5 minutes"
+          description: "`kubectl breaker status {{ $labels.backend_of }}` says why. Replace it, or mend the network or the policy in between."
 
       # This goes by what the target used to serve, so it works under any job's name. `up` has no
       # series for a target that was removed on purpose.

@@ -82,8 +82,11 @@ impl Rig {
     }
 
     fn set_service(&mut self, name: &str, address: Option<&str>) {
-        let service =
-            address.map(|at| Service { addresses: vec![at.parse().unwrap()], opted_in: None });
+        let service = address.map(|at| Service {
+            addresses: vec![at.parse().unwrap()],
+            opted_in: None,
+            object: crate::routes::ObjectName::new("shop", "web", ""),
+        });
         self.directory.update(vec![(name.into(), service)]);
         self.change(HoldRecord::reconcile);
     }

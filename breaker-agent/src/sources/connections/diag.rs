@@ -46,6 +46,15 @@ impl Handle {
         let [low, high] = pod_read_unaligned::<[u32; 2]>(&self.id[40..]).map(u64::from);
         high << 32 | low
     }
+
+    /// The socket's own address.
+    pub fn local(&self) -> SocketAddr {
+        let ip = match self.family.into() {
+            AF_INET => IpAddr::from(pod_read_unaligned::<[u8; 4]>(&self.id[4..8])),
+            _ => IpAddr::from(pod_read_unaligned::<[u8; 16]>(&self.id[4..20])).to_canonical(),
+        };
+        SocketAddr::new(ip, u16::from_be_bytes([self.id[0], self.id[1]]))
+    }
 }
 
 /// One socket that is connecting or established.
@@ -54,7 +63,7 @@ pub struct Entry<'a> {
     pub peer: SocketAddr,
     /// It was dialled from this end.
     pub is_client: bool,
-    is_connecting: bool,
+    pub is_connecting: bool,
     /// Its unread bytes, and those that were written and are not acknowledged.
     queues: (u32, u32),
     /// `struct tcp_info`

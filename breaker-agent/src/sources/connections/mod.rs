@@ -13,8 +13,10 @@ mod survey;
 
 use std::{io, path::PathBuf, time::Duration};
 
+pub use diag::{Diag, Handle};
 use nix::time::ClockId;
 use orders::Executor;
+pub use owner::Owners;
 use scan::Scanner;
 pub use survey::{Namespace, Survey};
 use tokio::{

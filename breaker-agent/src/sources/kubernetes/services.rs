@@ -1,7 +1,7 @@
-//! Follows the cluster's Services: the names of all, and the policy and backends of those that opt in.
+//! Follows the cluster's Services, with the policy and the backends of each.
 //!
-//! A watch cannot select by annotation, so every Service is watched, as kube-proxy does. The
-//! EndpointSlices, which change far more often, are watched only while some Service has opted in.
+//! Every Service and EndpointSlice is watched, as kube-proxy does. Which of them a pod will call
+//! cannot be known, and its first connect in trouble has no time to wait for the API server.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use breaker_core::ServicePort;
+use breaker_core::{Policy, ServicePort};
 use k8s_openapi::api::{core::v1, discovery::v1::EndpointSlice};
 use kube::{Api, runtime::watcher};
 use tokio::{
@@ -29,7 +29,7 @@ use crate::{
     bpf::{neighbours, preflight},
     config::{FromText, Layered},
     event::{Event, Notice},
-    routes::{OptedIn, Service},
+    routes::{ObjectName, OptedIn, Service},
     snapshot::Part,
 };
 
@@ -43,6 +43,7 @@ const BATCH: usize = 256;
 /// What is kept of a Service.
 #[derive(Debug, PartialEq)]
 struct Spec {
+    object: ObjectName,
     /// Each TCP port of each ClusterIP, with the port's name.
     ports: Vec<(SocketAddr, String)>,
     annotations: Annotations,
@@ -50,6 +51,16 @@ struct Spec {
     obstacle: Option<&'static str>,
     /// Its `internalTrafficPolicy` is `Local`.
     is_local: bool,
+}
+
+/// What is the same for all the Services.
+struct Node<'a> {
+    name: &'a str,
+    layers: &'a Layered,
+    /// The policy of those that have no annotation, which they share.
+    usual: &'a Arc<Policy>,
+    /// Why no Service's clients may be steered here.
+    obstacle: Option<&'a Arc<str>>,
 }
 
 /// The Services that the control loop knows, each with the complaints that were made about it.
@@ -81,76 +92,57 @@ async fn watch(cluster: &Cluster, layers: &Layered, told: &mut Told) {
         part: Part::ServiceWatch,
         trouble: "cannot watch the Services, so changes to them are missed",
     };
-    let watch_slices = || Watch {
+    let slices = Watch {
         api: Api::<EndpointSlice>::all(cluster.long_client.clone()),
         config: config.clone().labels("kubernetes.io/service-name,!service.kubernetes.io/headless"),
         digest: slices::digest,
         part: Part::SliceWatch,
         trouble: "cannot watch the EndpointSlices, so changes to the Services' backends are missed",
     };
-    let (services, mut slices) = (Mirror::start(services, &changes, &cluster.events), None);
-    let (mut stale, mut annotated) = (BTreeSet::from_iter(told.keys().cloned()), BTreeSet::new());
+    let services = Mirror::start(services, &changes, &cluster.events);
+    let slices = Mirror::start(slices, &changes, &cluster.events);
+    let usual = Arc::new(layers.clone().finish().for_unlisted());
+    let mut stale = BTreeSet::from_iter(told.keys().cloned());
     let (mut neighbour, mut looked, mut obstacle) = (None, None::<Instant>, None);
     loop {
         _ = timeout(LOOK_AROUND, changes.notified()).await;
         sleep(GATHER).await;
-        for name in services.take_changed() {
-            match services.contents().items.get(&name).is_some_and(may_opt_in) {
-                true => annotated.insert(name.clone()),
-                false => annotated.remove(&name),
-            };
-            stale.insert(name);
+        let changed = slices.take_changed();
+        stale.extend(changed.iter().filter_map(|key| Some(key.split_once('/')?.0.to_owned())));
+        stale.extend(services.take_changed());
+        if looked.is_none_or(|at| at.elapsed() >= LOOK_AROUND) {
+            (looked, neighbour) = (Some(Instant::now()), reason_to_stand_back(cluster));
         }
-        slices = (!annotated.is_empty()).then(|| {
-            slices
-                .take()
-                .unwrap_or_else(|| Mirror::start(watch_slices(), &changes, &cluster.events))
-        });
-        let changed = slices.iter().flat_map(Mirror::take_changed);
-        let owners = changed.filter_map(|key| Some(key.split_once('/')?.0.to_owned()));
-        stale.extend(owners.filter(|name| annotated.contains(name)));
-
-        if looked.is_none_or(|at| at.elapsed() >= LOOK_AROUND) || slices.is_none() {
-            looked = slices.is_some().then(Instant::now);
-            neighbour = looked.and_then(|_| reason_to_stand_back(cluster));
-        }
-        let is_denied =
-            services.contents().is_denied || slices.iter().any(|it| it.contents().is_denied);
+        let is_denied = services.contents().is_denied || slices.contents().is_denied;
         let denial = is_denied.then(|| "the agent may not watch Services or EndpointSlices".into());
-        let found = neighbour.clone().or(denial);
-        if obstacle.replace(found.clone()) != Some(found.clone()) {
-            stale.extend(annotated.iter().cloned());
-            let trouble = found
-                .as_ref()
-                .map(|why| format!("every Service's backends are left alone, since {why}"));
-            cluster.events.send(Event::Trouble(Part::Backends, trouble)).await;
+        let found: Option<Arc<str>> = neighbour.clone().or(denial).map(Into::into);
+        if obstacle != found {
+            obstacle = found;
+            stale.extend(services.contents().items.keys().cloned());
         }
-        let is_listed =
-            services.contents().is_listed && slices.iter().all(|it| it.contents().is_listed);
+        // It is a problem only where somebody has asked for more. `status` says so either way.
+        let asked =
+            obstacle.as_ref().filter(|_| services.contents().items.values().any(is_annotated));
+        let trouble =
+            asked.map(|why| format!("every Service's backends are left alone, since {why}"));
+        cluster.events.send(Event::Trouble(Part::Backends, trouble)).await;
+        let node = Node { name: &cluster.node, layers, usual: &usual, obstacle: obstacle.as_ref() };
+        let is_listed = services.contents().is_listed && slices.contents().is_listed;
         while (is_listed || is_denied) && !stale.is_empty() {
             let describe = |name: String| {
-                let (services, slices) =
-                    (services.contents(), slices.as_ref().map(Mirror::contents));
+                let (services, slices) = (services.contents(), slices.contents());
                 let Some(spec) = services.items.get(&name) else {
                     told.remove(&name);
                     return (name.into(), None);
                 };
                 // A slash sorts just before a zero.
-                let own = slices
-                    .iter()
-                    .flat_map(|it| it.items.range(format!("{name}/")..format!("{name}0")));
+                let own = slices.items.range(format!("{name}/")..format!("{name}0"));
                 let own: Vec<_> = own.map(|(_, slice)| slice).collect();
                 let mut wrong = Vec::new();
                 let service = Service {
                     addresses: spec.ports.iter().map(|it| it.0).collect(),
-                    opted_in: opt_in(
-                        spec,
-                        &own,
-                        layers,
-                        &cluster.node,
-                        found.as_deref(),
-                        &mut wrong,
-                    ),
+                    object: spec.object.clone(),
+                    opted_in: guard(spec, &own, &node, &mut wrong),
                 };
                 let complained = told.entry(name.clone()).or_default();
                 complained.retain(|it| wrong.contains(it));
@@ -179,7 +171,7 @@ fn speaks_for(slices: &[&Slice], node: &str) -> bool {
 fn reason_to_stand_back(cluster: &Cluster) -> Option<String> {
     if !preflight::has_sys_admin() {
         return Some(
-            "the agent lacks CAP_SYS_ADMIN, which it needs to dial from inside a pod".into(),
+            "the agent lacks CAP_SYS_ADMIN, which it needs to enter a pod's network".into(),
         );
     }
     match neighbours::other_connect_hook(&cluster.root) {
@@ -212,63 +204,68 @@ fn digest(service: v1::Service) -> (String, Option<Spec>) {
         ),
         (has_other_proxy, "another proxy than kube-proxy routes it"),
     ];
+    let [namespace, name, uid] = [&metadata.namespace, &metadata.name, &metadata.uid]
+        .map(|it| it.as_deref().unwrap_or_default());
+    ports.shrink_to_fit();
     let spec = Spec {
+        object: ObjectName::new(namespace, name, uid),
         obstacle: obstacles.into_iter().find(|it| it.0).map(|it| it.1),
         ports,
         annotations: Annotations::of("Service", &metadata),
         is_local: spec.internal_traffic_policy.as_deref() == Some("Local"),
     };
-    (
-        format!("{}.{}", metadata.name.unwrap_or_default(), metadata.namespace.unwrap_or_default()),
-        Some(spec),
-    )
+    (format!("{name}.{namespace}"), Some(spec))
 }
 
-fn may_opt_in(spec: &Spec) -> bool {
+/// Whether its owners have asked for something, and so are to be told if they cannot have it.
+fn is_annotated(spec: &Spec) -> bool {
     spec.annotations.iter().next().is_some()
         && spec.annotations.get("enabled").map(bool::from_text) != Some(Ok(false))
 }
 
-/// A Service opts in with `enabled`, or with any policy key. `obstacle` is one that all Services have.
-fn opt_in(
-    spec: &Spec,
-    slices: &[&Slice],
-    layers: &Layered,
-    node: &str,
-    obstacle: Option<&str>,
-    wrong: &mut Vec<Notice>,
-) -> Option<OptedIn> {
-    let annotations = Some(&spec.annotations).filter(|_| may_opt_in(spec))?;
-    let keys = annotations.iter().filter(|(key, _)| *key != "enabled");
-    let (layers, refused) = layers.clone().annotated(keys.clone());
-    wrong.extend(refused.iter().map(|(key, why)| annotations.ignored(key, why)));
-    if !annotations.parse("enabled", bool::from_text, wrong).unwrap_or(keys.count() > refused.len())
+/// `None` if the Service has opted out, or has nothing to guard.
+fn guard(spec: &Spec, slices: &[&Slice], node: &Node, wrong: &mut Vec<Notice>) -> Option<OptedIn> {
+    let annotations = &spec.annotations;
+    if annotations.parse("enabled", bool::from_text, wrong) == Some(false)
+        || (spec.ports.is_empty() && !is_annotated(spec))
     {
         return None;
     }
-    let (origins, policy) = (layers.origins, Arc::new(layers.finish().for_unlisted()));
-    let only_on = spec.is_local.then_some(node);
-    let backends = match spec.obstacle.or((!policy.recheck).then_some("recheck is off for it")) {
-        Some(why) => Err(why.to_owned()),
-        None => spec
-            .ports
-            .iter()
-            .map(|(at, name)| slices::backends_of(slices, (at.ip(), name), only_on))
-            .collect(),
-    };
-    if let Err(why) = &backends {
-        let message = format!("Its backends get no circuits of their own, since {why}.");
+    let keys = annotations.iter().filter(|(key, _)| *key != "enabled");
+    let (layers, refused) = node.layers.clone().annotated(keys);
+    wrong.extend(refused.iter().map(|(key, why)| annotations.ignored(key, why)));
+    let (origins, policy) = (layers.origins, layers.finish().for_unlisted());
+    let policy = if policy == **node.usual { node.usual.clone() } else { Arc::new(policy) };
+    let only_on = spec.is_local.then_some(node.name);
+    let backends =
+        |(at, name): &(SocketAddr, String)| slices::backends_of(slices, (at.ip(), name), only_on);
+    let backends: Vec<_> = spec.ports.iter().map(backends).collect();
+    let own_obstacle = (spec.obstacle.or((!policy.recheck).then_some("recheck is off for it")))
+        .or(backends.iter().find_map(|it| it.obstacle.as_deref()));
+    if let Some(why) = own_obstacle.filter(|_| is_annotated(spec)) {
+        let message = format!("Its clients are not steered round a failing backend, since {why}.");
         wrong.push(annotations.notice("BackendsLeftAlone", "", message));
     }
-    let backends: Result<Vec<_>, _> = obstacle.map_or(backends, |why| Err(why.to_owned()));
-    let left_alone = backends.as_ref().err().map(|why| why.as_str().into());
-    let backends = backends.unwrap_or_else(|_| vec![Vec::new(); spec.ports.len()]);
-    let ports = backends
-        .into_iter()
-        .map(|backends| Arc::new(ServicePort { policy: policy.clone(), backends }));
-    let pods =
-        slices.iter().flat_map(|it| &it.backends).filter_map(|it| Some((it.ip, it.pod.clone()?)));
-    Some(OptedIn { ports: ports.collect(), origins, left_alone, pods: pods.collect() })
+    let left_alone = node
+        .obstacle
+        .map(|why| (why.clone(), true))
+        .or(own_obstacle.map(|why| (why.into(), false)));
+    let port = |slices::Backends { all, unready, .. }| {
+        // Without dials, nothing could tell one backend's trouble from the whole Service's.
+        let backends = if policy.recheck { all } else { Vec::new() };
+        Arc::new(ServicePort {
+            policy: policy.clone(),
+            backends,
+            unready,
+            may_steer: left_alone.is_none(),
+        })
+    };
+    let (mut ports, endpoints): (Vec<_>, _) =
+        (backends.into_iter().map(port).collect(), slices.iter().flat_map(|it| &it.backends));
+    let mut pods: Vec<_> = endpoints.filter_map(|it| Some((it.ip, it.pod.clone()?))).collect();
+    ports.shrink_to_fit();
+    pods.shrink_to_fit();
+    Some(OptedIn { ports, origins, left_alone, pods })
 }
 
 #[cfg(test)]
@@ -284,14 +281,13 @@ mod tests {
         let service = json!({"metadata": {"name": "web", "namespace": "shop", "annotations": annotations}, "spec": spec});
         let spec = digest(serde_json::from_value(service).unwrap()).1.unwrap();
         let (layers, mut wrong) = (Source::default().parse("").unwrap().layers, Vec::new());
-        (
-            opt_in(&spec, &[], &layers, "a", None, &mut wrong),
-            wrong.into_iter().map(|it| it.message).collect(),
-        )
+        let usual = Arc::new(layers.clone().finish().for_unlisted());
+        let node = Node { name: "a", layers: &layers, usual: &usual, obstacle: None };
+        (guard(&spec, &[], &node, &mut wrong), wrong.into_iter().map(|it| it.message).collect())
     }
 
     #[test]
-    fn a_policy_key_opts_in_unless_enabled_says_no() {
+    fn a_service_is_guarded_under_its_own_policy_unless_enabled_says_no() {
         let (opted_in, wrong) = opt(json!({"breaker-agent/Failure_Threshold": " 2 "}), json!({}));
         let thresholds: Vec<_> =
             opted_in.unwrap().ports.iter().map(|it| it.policy.failure_threshold).collect();
@@ -299,13 +295,15 @@ mod tests {
         let both =
             json!({"breaker-agent/failure-threshold": "2", "breaker-agent/enabled": "false"});
         assert_eq!(opt(both, json!({})).0, None);
-        assert_eq!(opt(json!({"example.com/enabled": "true"}), json!({})).0, None);
+        assert!(
+            opt(json!({"example.com/enabled": "false"}), json!({})).0.unwrap().ports[0].may_steer
+        );
     }
 
     #[test]
     fn a_bad_value_is_ignored_and_named() {
         let (opted_in, wrong) = opt(json!({"breaker-agent/failure-threshold": "many"}), json!({}));
-        assert_eq!(opted_in, None);
+        assert_eq!(opted_in.unwrap().ports[0].policy.failure_threshold, 5);
         assert!(
             wrong[0].contains("breaker-agent/failure-threshold: \"many\" is ignored"),
             "{wrong:?}"
@@ -324,9 +322,11 @@ mod tests {
             (json!({"clusterIPs": ["None"]}), "no ClusterIP"),
             (json!({"ports": [{"port": 53, "protocol": "UDP"}]}), "no TCP port"),
         ] {
+            assert_eq!(opt(json!({}), spec.clone()).1, [""; 0], "nobody has asked");
             let (opted_in, wrong) = opt(json!({"breaker-agent/enabled": "true"}), spec);
             assert!(
-                opted_in.unwrap().left_alone.unwrap().contains(reason) && wrong[0].contains(reason)
+                opted_in.unwrap().left_alone.unwrap().0.contains(reason)
+                    && wrong[0].contains(reason)
             );
         }
     }

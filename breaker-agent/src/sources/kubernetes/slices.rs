@@ -1,13 +1,12 @@
 //! Works out from a Service's EndpointSlices where kube-proxy on this node sends its clients.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-};
+use std::net::{IpAddr, SocketAddr};
 
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 
-/// A round of dials to so many takes a second.
+use crate::routes::ObjectName;
+
+/// Each pod that is steered takes an entry of a kernel map for each backend.
 const MAX_BACKENDS: usize = 1_024;
 
 #[derive(Debug, PartialEq)]
@@ -17,15 +16,24 @@ pub struct Slice {
     pub backends: Vec<Backend>,
 }
 
-/// An endpoint that is ready, or still serves while it terminates.
+/// An endpoint. It is listed for as long as its pod exists.
 #[derive(Debug, PartialEq)]
 pub struct Backend {
     pub ip: IpAddr,
-    /// `namespace/name`
-    pub pod: Option<Arc<str>>,
+    pub pod: Option<ObjectName>,
     pub node: Option<Box<str>>,
-    is_terminating: bool,
+    /// `None` unless kube-proxy may send it connections.
+    rank: Option<Rank>,
+    /// Its pod's own readiness, which `publishNotReadyAddresses` does not change.
+    is_serving: bool,
     has_hints: bool,
+}
+
+/// kube-proxy uses the first of these that any endpoint has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    Ready,
+    Terminating,
 }
 
 /// The key is `service.namespace/slice`, so the slices of one Service sort together.
@@ -47,52 +55,63 @@ pub fn is_tcp(protocol: Option<&str>) -> bool {
     protocol.is_none_or(|it| it == "TCP")
 }
 
-/// A condition that is missing counts as kube-proxy counts it.
+/// A condition that is missing counts as kube-proxy counts it. With `publishNotReadyAddresses` every
+/// endpoint is `ready`, even one that terminates, and kube-proxy goes by that.
 fn backend(endpoint: Endpoint, namespace: &str) -> Option<Backend> {
     let conditions = endpoint.conditions.unwrap_or_default();
-    let is_terminating = conditions.terminating == Some(true);
-    let serves = if is_terminating { conditions.serving } else { conditions.ready };
-    let pod =
-        endpoint.target_ref.filter(|it| it.kind.as_deref() == Some("Pod")).and_then(|it| it.name);
-    let backend = Backend {
+    let is_leaving = conditions.terminating == Some(true) && conditions.serving != Some(false);
+    let rank = (conditions.ready != Some(false)).then_some(Rank::Ready);
+    let pod = endpoint.target_ref.filter(|it| it.kind.as_deref() == Some("Pod"));
+    Some(Backend {
         ip: endpoint.addresses.first()?.parse().ok()?,
-        pod: pod.map(|name| format!("{namespace}/{name}").into()),
+        pod: pod.and_then(|it| {
+            Some(ObjectName::new(namespace, &it.name?, &it.uid.unwrap_or_default()))
+        }),
         node: endpoint.node_name.map(Into::into),
-        is_terminating,
+        rank: rank.or(is_leaving.then_some(Rank::Terminating)),
+        is_serving: conditions.serving != Some(false),
         has_hints: endpoint.hints.is_some_and(|it| it != Default::default()),
-    };
-    (serves != Some(false)).then_some(backend)
+    })
 }
 
-/// The backends, in order, of the Service's port of this `name` at `cluster_ip`. With `only_on`, they
-/// are that node's. The error says why the Service has to be left alone.
+/// Where one port of a Service leads.
+pub struct Backends {
+    /// In order.
+    pub all: Vec<SocketAddr>,
+    pub unready: Vec<SocketAddr>,
+    /// Why its clients may not be steered among them.
+    pub obstacle: Option<String>,
+}
+
+/// Those of the port of this `name` at `cluster_ip`. With `only_on`, they are that node's.
 pub fn backends_of(
     slices: &[&Slice],
     (cluster_ip, name): (IpAddr, &str),
     only_on: Option<&str>,
-) -> Result<Vec<SocketAddr>, String> {
+) -> Backends {
     let mut all = Vec::new();
     for slice in slices {
         let Some((_, port)) = slice.ports.iter().find(|it| it.0 == name) else { continue };
         let usable = slice.backends.iter().filter(|it| {
-            it.ip.is_ipv4() == cluster_ip.is_ipv4()
+            it.rank.is_some()
+                && it.ip.is_ipv4() == cluster_ip.is_ipv4()
                 && (only_on.is_none() || only_on == it.node.as_deref())
         });
         all.extend(usable.map(|it| (SocketAddr::new(it.ip, *port), it)));
     }
-    if only_on.is_none() && all.iter().any(|(_, it)| it.has_hints) {
-        return Err("its endpoints have topology hints, which steering would not keep to".into());
-    }
-    // Those that terminate get traffic only when there is no other.
-    let has_ready = all.iter().any(|(_, it)| !it.is_terminating);
+    let best = all.iter().filter_map(|(_, it)| it.rank).min();
     let mut backends: Vec<_> =
-        all.iter().filter(|(_, it)| it.is_terminating != has_ready).map(|it| it.0).collect();
+        all.iter().filter(|(_, it)| it.rank == best).map(|it| it.0).collect();
     backends.sort();
     backends.dedup();
-    if backends.len() > MAX_BACKENDS {
-        return Err(format!("it has more than {MAX_BACKENDS} backends"));
-    }
-    Ok(backends)
+    backends.shrink_to_fit();
+    let obstacle = if only_on.is_none() && all.iter().any(|(_, it)| it.has_hints) {
+        Some("its endpoints have topology hints, which steering would not keep to".into())
+    } else {
+        (backends.len() > MAX_BACKENDS).then(|| format!("it has more than {MAX_BACKENDS} backends"))
+    };
+    let unready = all.iter().filter(|(_, it)| !it.is_serving).map(|it| it.0).collect();
+    Backends { all: backends, unready, obstacle }
 }
 
 #[cfg(test)]
@@ -110,7 +129,9 @@ mod tests {
     }
 
     fn backends(slices: &[&Slice], name: &str, only_on: Option<&str>) -> Result<String, String> {
-        let found = backends_of(slices, ("10.96.0.1".parse().unwrap(), name), only_on)?;
+        let Backends { all: found, obstacle, .. } =
+            backends_of(slices, ("10.96.0.1".parse().unwrap(), name), only_on);
+        obstacle.map_or(Ok(()), Err)?;
         Ok(found.iter().map(|it| it.to_string()).collect::<Vec<_>>().join(" "))
     }
 
@@ -139,6 +160,19 @@ mod tests {
         let new = slice(80, json!([{"addresses": ["10.0.0.4"], "conditions": {"ready": true}}]));
         assert_eq!(backends(&[&old], "web", None).unwrap(), "10.0.0.1:80");
         assert_eq!(backends(&[&old, &new], "web", None).unwrap(), "10.0.0.4:80");
+    }
+
+    #[test]
+    fn an_endpoint_that_is_published_though_not_ready_is_a_backend_and_known_to_be_unready() {
+        let published =
+            |terminating| json!({"ready": true, "serving": false, "terminating": terminating});
+        let endpoints = json!([
+            {"addresses": ["10.0.0.1"], "conditions": published(false)},
+            {"addresses": ["10.0.0.2"], "conditions": published(true)},
+            {"addresses": ["10.0.0.3"]},
+        ]);
+        let found = backends_of(&[&slice(80, endpoints)], ([10, 96, 0, 1].into(), "web"), None);
+        assert_eq!((found.all.len(), &found.unready[..]), (3, &found.all[..2]));
     }
 
     #[test]
