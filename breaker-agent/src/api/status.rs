@@ -122,6 +122,9 @@ pub struct Address {
     pub circuit: Circuit,
     /// Whether the kernel refuses it now, for its own circuit or on behalf of its endpoints.
     pub refusing: bool,
+    /// Its circuit has tripped, but so long ago that every caller is let by as a trial.
+    #[serde(default)]
+    pub stale: bool,
     /// Whether its callers may be stopped, or are only observed.
     pub enforced: bool,
     /// Whether the proxy prefers the name's other addresses now, since this one failed it.

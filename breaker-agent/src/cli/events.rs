@@ -32,7 +32,7 @@ pub fn events(global: &Global, follow: bool, output: Output) -> Result<()> {
     }
 }
 
-fn line(event: &Event) -> String {
+pub fn line(event: &Event) -> String {
     let parts = [
         Some(paint(&event.at, DIM)),
         event.target.as_ref().map(|target| paint(&named(target, &event.names), BOLD)),

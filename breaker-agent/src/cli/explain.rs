@@ -1,8 +1,10 @@
 //! `status TARGET`
 
+use std::collections::BTreeMap;
+
 use super::text::{self, BAD, BOLD, Cell, DIM, PLAIN, ago, paint};
 use crate::{
-    api::{Explained, Explanation, Mode, Outage, Policy, State},
+    api::{Backend, Explained, Explanation, Mode, Outage, Policy, State},
     english::{count, named},
 };
 
@@ -20,7 +22,7 @@ pub fn render(explanation: &Explanation) -> String {
             "The kernel has refused {refused} connection(s) to {target}, and the proxy {rejected} request(s), since {since}."
         ),
     };
-    let mut page = paint(&verdict, BOLD) + "\n";
+    let mut page = failing_backends(explanation) + &paint(&verdict, BOLD) + "\n";
     if explanation.steered > 0 {
         page +=
             &format!("It has steered {} elsewhere.\n", count(explanation.steered, "connection"));
@@ -46,10 +48,51 @@ pub fn render(explanation: &Explanation) -> String {
         page += &text::line(&format!("{name} went down {began}. {effect}"), PLAIN);
     }
     page += &text::holds(&explanation.holds);
-    page.extend(explanation.circuits.iter().map(|circuit| render_circuit(circuit, now)));
+    // Of the pods that have found the same of an address, the first stands for all.
+    let mut alike = BTreeMap::<_, u64>::new();
+    let finding = |it: &Explained| {
+        let failed = it.backends.iter().flat_map(|it| &it.failed).map(|it| it.address);
+        it.caller
+            .pod
+            .as_ref()
+            .map(|_| (it.target.clone(), it.circuit.state as u8, Vec::from_iter(failed)))
+    };
+    explanation
+        .circuits
+        .iter()
+        .filter_map(finding)
+        .for_each(|key| *alike.entry(key).or_default() += 1);
+    // Where a backend is the answer, a closed circuit that has nothing to say of one is left out.
+    let has_backends = explanation.circuits.iter().any(|it| it.backends.is_some());
+    let is_telling = |it: &&Explained| {
+        !has_backends
+            || it.backends.is_some()
+            || it.circuit.state != State::Closed
+            || it.circuit.forced
+    };
+    for circuit in explanation.circuits.iter().filter(is_telling) {
+        if let Some(all) = finding(circuit).map_or(Some(1), |key| alike.remove(&key)) {
+            page += &render_circuit(circuit, all - 1, now);
+        }
+    }
     page += &text::callers(&explanation.callers, now);
     page.extend(explanation.policies.iter().map(render_policy));
     page
+}
+
+/// A line for each backend that pods avoid, which is what most who ask about a Service want to know.
+fn failing_backends(Explanation { circuits, now, .. }: &Explanation) -> String {
+    let mut pods = BTreeMap::new();
+    for backend in circuits.iter().flat_map(|it| &it.backends).flat_map(|it| &it.failed) {
+        pods.entry(backend.address).or_insert((backend, 0)).1 += 1;
+    }
+    let sentence = |(backend, pods): (&Backend, u64)| {
+        let (name, since) =
+            (named(backend.address, &backend.names), ago(&backend.circuit.since, now));
+        let (pods, why) = (count(pods, "pod"), &backend.circuit.reason);
+        text::line(&format!("The backend {name} is failing for {pods}, since {since}: {why}."), BAD)
+    };
+    pods.into_values().map(sentence).collect()
 }
 
 /// Only the keys that somebody has set, since `check` and the dashboard show them all.
@@ -72,10 +115,11 @@ fn render_policy(Policy { targets, settings }: &Policy) -> String {
     }
 }
 
-fn render_circuit(explained: &Explained, now: &str) -> String {
+fn render_circuit(explained: &Explained, others: u64, now: &str) -> String {
     let circuit = &explained.circuit;
     let Cell(state, style) = text::state_cell(circuit);
-    let who = explained.caller.describe().map_or(String::new(), |who| format!(" for {who}"));
+    let mut who = explained.caller.describe().map_or(String::new(), |who| format!(" for {who}"));
+    who.extend((others > 0).then(|| format!(" and {}", count(others, "other pod"))));
     let refusing =
         if explained.refusing { paint(", and the kernel refuses it", BAD) } else { String::new() };
     let mut lines = format!(
@@ -100,7 +144,7 @@ fn render_circuit(explained: &Explained, now: &str) -> String {
                 format!(
                     "{} is {}: {}",
                     named(it.address, &it.names),
-                    it.circuit.state,
+                    text::backend_state(&it.circuit).0,
                     it.circuit.reason
                 ),
             );

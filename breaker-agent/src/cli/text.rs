@@ -69,6 +69,15 @@ pub fn state_cell(circuit: &Circuit) -> Cell {
     )
 }
 
+/// A backend is avoided well before its circuit opens, if that ever does.
+pub fn backend_state(circuit: &Circuit) -> Cell {
+    if circuit.state != State::Open {
+        Cell("failing".into(), DOUBTFUL)
+    } else {
+        state_cell(circuit)
+    }
+}
+
 /// Aligns every column but the last, which may be long.
 pub fn table<const N: usize>(heading: [&str; N], rows: Vec<[Cell; N]>, indent: &str) -> String {
     let rows: Vec<_> =

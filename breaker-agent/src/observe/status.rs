@@ -140,6 +140,7 @@ pub fn address(snapshot: &Snapshot, address: SocketAddr) -> impl Iterator<Item =
             circuit: address_circuit(snapshot, &it),
             refusing: snapshot.is_refusing(&it),
             enforced: snapshot.is_in_force(&it),
+            stale: it.rule.stale_from.is_some_and(|from| from <= snapshot.moment.now),
             set_aside: false,
             would_refuse_wrongly: wrongly,
             backends: backends(snapshot, &it),
