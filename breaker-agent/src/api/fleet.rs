@@ -1,10 +1,10 @@
-//! What `kubectl breaker status --json` prints: every agent's status, merged.
+//! What `kubectl breaker` prints with `--json`: every agent's answers, merged.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::{Caller, HoldInForce, State};
+use super::{Caller, HoldInForce, State, Wait};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Fleet {
@@ -17,8 +17,12 @@ pub struct Fleet {
     pub holds: Vec<HoldInForce>,
     /// The circuits that are not closed on some node, and the backends that have failed.
     pub down: Vec<Down>,
+    /// The addresses whose last failure is too old to say whether they are still down.
+    pub untried: BTreeSet<String>,
+    /// The longest waits that are not acknowledged, or are for something that is down.
+    pub hanging: Vec<OnNode<Wait>>,
     /// The latest first.
-    pub callers: Vec<NodeCaller>,
+    pub callers: Vec<OnNode<Caller>>,
     pub silent: Vec<Remark>,
     pub guarding_nothing: BTreeSet<String>,
     pub problems: Vec<Remark>,
@@ -38,11 +42,20 @@ pub struct Down {
     pub nodes: BTreeSet<String>,
 }
 
+#[derive(Debug, Default, Serialize)]
+pub struct FleetWaits {
+    /// The longest first, and those that may be idle last.
+    pub waits: Vec<OnNode<Wait>>,
+    /// How many there are, which may be more than are listed.
+    pub total: usize,
+}
+
+/// An entry of one agent's list.
 #[derive(Debug, Serialize)]
-pub struct NodeCaller {
+pub struct OnNode<T> {
     pub node: String,
     #[serde(flatten)]
-    pub caller: Caller,
+    pub item: T,
 }
 
 /// Something that holds on some nodes.

@@ -65,7 +65,7 @@ fn render(status: &Status) -> String {
         status
             .services
             .as_ref()
-            .map(|it| format!("{} opted in", english::count(it.opted_in as u64, "Service"))),
+            .map(|it| format!("{} guarded", english::count(it.opted_in as u64, "Service"))),
         (!status.xdp.is_empty()).then(|| format!("XDP on {}", status.xdp.join(", "))),
     ];
     let scope = scope.into_iter().flatten().collect::<Vec<_>>().join(", ");
@@ -96,7 +96,7 @@ fn render(status: &Status) -> String {
     if !status.discovered.is_empty() {
         let mode = mode(status.unlisted.as_ref().map_or(status.mode, |unlisted| unlisted.mode));
         rows.push([Cell("discovered".into(), BOLD), mode, "".into(), "".into(), "".into()]);
-        rows.extend(status.discovered.iter().flat_map(|it| address_rows(it, "  ", &count)));
+        rows.extend(rows_of_addresses(&status.discovered, "  ", &count));
     }
     if rows.is_empty() {
         return page
@@ -142,7 +142,7 @@ fn upstream_rows(
             "".into(),
             reason.into(),
         ]);
-        rows.extend(endpoint.addresses.iter().flat_map(|it| address_rows(it, "    ", count)));
+        rows.extend(rows_of_addresses(&endpoint.addresses, "    ", count));
     }
     rows
 }
@@ -150,6 +150,40 @@ fn upstream_rows(
 /// Why a circuit closed is history, and would distract from those that are open.
 fn reason(circuit: &Circuit) -> &str {
     if circuit.state == State::Closed && !circuit.forced { "" } else { &circuit.reason }
+}
+
+/// Pods that have found the same of an address share their rows, and those that have found nothing have none.
+fn rows_of_addresses(
+    addresses: &[Address],
+    indent: &str,
+    count: &impl Fn(u64, u64) -> Cell,
+) -> Vec<[Cell; 5]> {
+    let finding = |it: &Address| {
+        let failed = it.backends.iter().flat_map(|it| &it.failed).map(|it| it.address);
+        (it.address, it.circuit.state, it.steered_to, failed.collect::<Vec<_>>())
+    };
+    let mut groups: Vec<(&Address, u64)> = Vec::new();
+    for address in addresses {
+        let (is_pods, own) = (address.caller.pod.is_some(), finding(address));
+        let same_address =
+            groups.iter_mut().rev().take_while(|(first, _)| first.address == address.address);
+        match same_address
+            .filter(|(first, _)| is_pods && first.caller.pod.is_some())
+            .find(|(first, _)| finding(first) == own)
+        {
+            Some((_, others)) => *others += 1,
+            None if is_pods && own == (address.address, State::Closed, None, Vec::new()) => {}
+            None => groups.push((address, 0)),
+        }
+    }
+    let rows = |(first, others): (&Address, u64)| {
+        let mut rows = address_rows(first, indent, count);
+        if others > 0 {
+            rows[0][0].0 += &format!(" and {}", english::count(others, "other pod"));
+        }
+        rows
+    };
+    groups.into_iter().flat_map(rows).collect()
 }
 
 /// The address and, for a Service, the backends that have failed.
@@ -162,7 +196,7 @@ fn address_rows(
         let name = format!("{indent}  backend {}", named(it.address, &it.names));
         [
             name.into(),
-            text::state_cell(&it.circuit),
+            text::backend_state(&it.circuit),
             "".into(),
             "".into(),
             it.circuit.reason.clone().into(),

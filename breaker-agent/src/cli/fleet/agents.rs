@@ -1,6 +1,11 @@
 //! Finds the cluster's agents, and asks them.
 
-use std::time::Duration;
+use std::{
+    collections::BTreeSet,
+    io::{Write, stderr},
+    pin::pin,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{Stream, StreamExt, stream};
@@ -25,6 +30,12 @@ const AT_ONCE: usize = 32;
 /// The chart gives its DaemonSet this label, and this annotation with the name of the ConfigMap.
 const LABEL: &str = "app.kubernetes.io/name=breaker-agent";
 const HOLDS: &str = "breaker-agent/holds";
+
+/// The usual cause, when the API server does not get through to a running agent.
+const BLOCKED: &str = "a NetworkPolicy or a firewall may keep the API server from the admin port \
+    (9464 by default), as on a private GKE cluster until a firewall rule allows that port";
+/// A sentence names so many nodes, and `status TARGET` shows so many.
+pub const NODES_SHOWN: usize = 5;
 
 pub struct Agents {
     pub client: Client,
@@ -119,10 +130,37 @@ impl Agents {
     ) -> impl Stream<Item = (String, Result<T, Unanswered>)> {
         let ask = async move |Agent { node, proxy }| {
             let answer = async { self.get(&(proxy.map_err(Unanswered::Silent)? + route)).await };
-            let late = || Err(Unanswered::Silent(format!("no answer within {TIMEOUT:?}")));
+            let late =
+                || Err(Unanswered::Silent(format!("no answer within {TIMEOUT:?}; {BLOCKED}")));
             (node, timeout(TIMEOUT, answer).await.unwrap_or_else(|_| late()))
         };
         stream::iter(agents).map(ask).buffer_unordered(AT_ONCE)
+    }
+
+    /// Hands over each agent's answer, and names on standard error the nodes that gave none.
+    pub async fn ask_all<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        mut add: impl FnMut(String, T),
+    ) -> Result<()> {
+        let (mut answers, mut silent, mut is_answered) =
+            (pin!(self.ask(self.list().await?, route)), BTreeSet::new(), false);
+        while let Some((node, answer)) = answers.next().await {
+            is_answered |= answer.is_ok();
+            match answer {
+                Ok(answer) => add(node, answer),
+                Err(_) => _ = silent.insert(node),
+            }
+        }
+        ensure!(is_answered, "no agent has answered; `kubectl breaker status` says why");
+        if !silent.is_empty() {
+            writeln!(
+                stderr(),
+                "warning: this leaves out {}; `kubectl breaker status` says why",
+                some(&silent)
+            )?;
+        }
+        Ok(())
     }
 
     async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Unanswered> {
@@ -144,7 +182,7 @@ impl Agents {
                 Unanswered::Silent("you lack the right to get pods/proxy".into())
             }
             _ => Unanswered::Silent(format!(
-                "the API server cannot reach its admin port (HTTP {})",
+                "the API server cannot reach its admin port (HTTP {}); {BLOCKED}",
                 status.as_u16()
             )),
         })
@@ -165,6 +203,15 @@ fn agent(pod: &Pod) -> Agent {
         (phase, _) => Err(format!("its pod is {}", phase.unwrap_or("Pending"))),
     };
     Agent { node: spec.and_then(|it| it.node_name.clone()).unwrap_or(name), proxy }
+}
+
+/// Such as `a, b and 3 more`.
+pub fn some(names: &BTreeSet<String>) -> String {
+    let first: Vec<_> = names.iter().take(NODES_SHOWN).map(String::as_str).collect();
+    match names.len() - first.len() {
+        0 => first.join(", "),
+        more => format!("{} and {more} more", first.join(", ")),
+    }
 }
 
 pub fn holds_in(config_map: &ConfigMap) -> Result<Holds, String> {

@@ -1,14 +1,18 @@
 //! Folds the agents' statuses into one, as they arrive, so that none has to be kept.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
 
 use crate::{
-    api::{Circuit, Down, Fleet, NodeCaller, Remark, State, Status},
+    api::{Circuit, Down, Fleet, OnNode, Remark, State, Status, WaitState, Waits},
     english::named,
     holds::describe,
 };
 
 const CALLERS_SHOWN: usize = 50;
+const HANGING_SHOWN: usize = 10;
 
 type Remarks = BTreeMap<String, BTreeSet<String>>;
 
@@ -16,6 +20,8 @@ type Remarks = BTreeMap<String, BTreeSet<String>>;
 pub struct Merger {
     fleet: Fleet,
     down: BTreeMap<(String, Option<String>), Down>,
+    /// The addresses that are down, and the Services that have a backend that is.
+    in_trouble: BTreeSet<SocketAddr>,
     silent: Remarks,
     problems: Remarks,
     /// During an upgrade a node has two agents.
@@ -62,8 +68,15 @@ impl Merger {
                 addresses.extend(&endpoint.addresses);
             }
         }
+        let backends = addresses.iter().flat_map(|it| &it.backends).flat_map(|it| &it.failed);
+        let failed_backends: BTreeSet<_> = backends.map(|it| it.address).collect();
+        self.in_trouble.extend(&failed_backends);
         for it in addresses {
-            if it.circuit.state != State::Closed {
+            let is_down = it.circuit.state != State::Closed || it.backends.is_some();
+            self.in_trouble.extend(is_down.then_some(it.address));
+            if it.stale {
+                self.fleet.untried.insert(named(it.address, &it.names));
+            } else if it.circuit.state != State::Closed && !failed_backends.contains(&it.address) {
                 self.add_down(&node, (it.address.to_string(), None), &it.names, &it.circuit);
             }
             for backend in it.backends.iter().flat_map(|it| &it.failed) {
@@ -72,12 +85,27 @@ impl Merger {
             }
         }
         let callers = &mut self.fleet.callers;
-        callers.extend(
-            status.callers.into_iter().map(|caller| NodeCaller { node: node.clone(), caller }),
-        );
-        callers.sort_by(|a, b| b.caller.last.cmp(&a.caller.last));
+        callers.extend(status.callers.into_iter().map(|item| OnNode { node: node.clone(), item }));
+        callers.sort_by(|a, b| b.item.last.cmp(&a.item.last));
         callers.truncate(CALLERS_SHOWN);
         self.answered.insert(node);
+    }
+
+    pub fn has_answered(&self, node: &str) -> bool {
+        self.answered.contains(node)
+    }
+
+    /// Keeps the waits whose packets are not acknowledged, and those for something that is down. Any
+    /// other may be a long poll.
+    pub fn add_waits(&mut self, node: &str, Waits { mut waits, .. }: Waits) {
+        waits.retain(|it| {
+            matches!(it.state, WaitState::Connecting | WaitState::Unacknowledged)
+                || (!it.may_be_idle && self.in_trouble.contains(&it.address))
+        });
+        let hanging = &mut self.fleet.hanging;
+        hanging.extend(waits.into_iter().map(|item| OnNode { node: node.into(), item }));
+        hanging.sort_by_key(|it| std::cmp::Reverse(it.item.waited_ms));
+        hanging.truncate(HANGING_SHOWN);
     }
 
     fn add_down(

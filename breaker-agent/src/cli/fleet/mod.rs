@@ -5,7 +5,9 @@
 
 mod agents;
 mod commands;
+mod lists;
 mod merge;
+mod report;
 mod status;
 
 use std::path::{Path, PathBuf};
@@ -34,6 +36,8 @@ const NAME: &str = "kubectl-breaker";
 Examples:
   kubectl breaker status
   kubectl breaker status web.shop
+  kubectl breaker waits
+  kubectl breaker force open shop/web-7d4b9c8f6d-x2k9p --for 1h
   kubectl breaker pause --for 1h --reason 'false alarm'
   kubectl breaker force closed web.shop"
 )]
@@ -55,11 +59,23 @@ struct Plugin {
 enum Command {
     /// Show what is down on any node, or explain one target
     Status {
-        /// name, name:url, ip:port, a host name or service.namespace
+        /// name, name:url, ip:port, a host name, service.namespace or namespace/pod
         target: Option<String>,
         #[command(flatten)]
         output: Output,
     },
+    /// Show what has happened on every node, oldest first
+    Events {
+        /// Keep showing new events
+        #[arg(long, short)]
+        follow: bool,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// List the connections that pods are waiting on, the longest first
+    Waits(Output),
+    /// Say what enforcing would have saved and harmed, for each upstream, Service and outside host
+    Report(Output),
     #[command(flatten)]
     Control(Control),
 }
@@ -81,6 +97,9 @@ pub fn main() -> Result<()> {
             Command::Status { target: Some(target), output } => {
                 status::explain(&fleet, &target, output).await
             }
+            Command::Events { follow, output } => lists::events(&fleet, follow, output).await,
+            Command::Report(output) => report::report(&fleet, output).await,
+            Command::Waits(output) => lists::waits(&fleet, output).await,
             Command::Control(command) => {
                 let output = command.output();
                 text::print_done(&commands::give(&fleet, command).await?, output.json)

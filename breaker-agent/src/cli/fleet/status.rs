@@ -10,21 +10,22 @@ use futures_util::StreamExt;
 use jiff::Timestamp;
 
 use super::{
-    agents::{Agents, Unanswered, holds_in, plain},
+    agents::{Agents, NODES_SHOWN, Unanswered, holds_in, plain, some},
     merge::Merger,
 };
 use crate::{
-    api::{self, Explanation, Fleet, HoldInForce, Remark, State},
+    api::{self, Explanation, Fleet, HoldInForce, Remark, State, Waits},
     cli::{
         args::{Output, UsageError},
         explain,
         text::{self, BAD, BOLD, Cell, DOUBTFUL, PLAIN, line},
+        waits,
     },
     english::{count, named},
 };
 
-/// A sentence names so many nodes, and `status TARGET` shows so many.
-const NODES_SHOWN: usize = 5;
+/// The text lists so many of the callers, those that were hit worst.
+const CALLERS_SHOWN: usize = 10;
 
 pub async fn status(agents: &Agents, output: Output) -> Result<()> {
     let mut merger = Merger::default();
@@ -36,6 +37,12 @@ pub async fn status(agents: &Agents, output: Output) -> Result<()> {
                 merger.add_silent(node, why)
             }
         }
+    }
+    let mut answered = agents.list().await?;
+    answered.retain(|agent| merger.has_answered(&agent.node));
+    let mut answers = pin!(agents.ask(answered, "/api/waits"));
+    while let Some((node, answer)) = answers.next().await {
+        answer.into_iter().for_each(|waits| merger.add_waits(&node, waits));
     }
     let mut fleet = merger.finish(agents.wanted());
     for name in agents.holds().filter_map(|it| it.1) {
@@ -92,7 +99,7 @@ fn render(fleet: &Fleet) -> String {
     let rows = fleet.down.iter().map(|it| {
         let service =
             it.backend_of.as_ref().map_or(String::new(), |it| format!(", a backend of {it}"));
-        let state = if it.state == State::Closed {
+        let state = if it.backend_of.is_some() && it.state != State::Open {
             Cell("failing".into(), DOUBTFUL)
         } else {
             Cell(it.state.to_string(), text::state_style(it.state))
@@ -108,24 +115,30 @@ fn render(fleet: &Fleet) -> String {
     });
     page += &match rows.len() {
         0 if fleet.answered == 0 => String::new(),
-        0 => "\nNothing is down.\n".into(),
+        0 if fleet.hanging.is_empty() => "\nNothing is down.\n".into(),
+        0 => "\nNo circuit is open, and no backend is avoided.\n".into(),
         _ => format!(
             "\n{}",
             text::table(["DOWN", "STATE", "NODES", "SINCE", "REASON"], rows.collect(), "")
         ),
     };
-    page + &text::callers(
-        &fleet.callers.iter().map(|it| it.caller.clone()).collect::<Vec<_>>(),
-        &now,
-    )
-}
-
-/// Such as `a, b and 3 more`.
-fn some(nodes: &BTreeSet<String>) -> String {
-    let first: Vec<_> = nodes.iter().take(NODES_SHOWN).map(String::as_str).collect();
-    match nodes.len() - first.len() {
-        0 => first.join(", "),
-        more => format!("{} and {more} more", first.join(", ")),
+    if !fleet.untried.is_empty() {
+        let untried = some(&fleet.untried);
+        page += &line(&format!("Failed earlier, and nobody has called since: {untried}"), PLAIN);
+    }
+    if !fleet.hanging.is_empty() {
+        let waits: Vec<_> = fleet.hanging.iter().map(|it| it.item.clone()).collect();
+        page += "\nCallers whose connections hang (`kubectl breaker waits` has all the waits):\n";
+        page += &waits::render(&Waits { total: waits.len(), waits });
+    }
+    let mut callers: Vec<_> = fleet.callers.iter().map(|it| it.item.clone()).collect();
+    callers.sort_by_key(|it| std::cmp::Reverse((it.refused + it.freed, it.steered)));
+    let more = callers.split_off(callers.len().min(CALLERS_SHOWN)).len();
+    page += &text::callers(&callers, &now);
+    page + &if more > 0 {
+        line(&format!("  --json has {more} more."), PLAIN)
+    } else {
+        String::new()
     }
 }
 
