@@ -26,12 +26,22 @@ use crate::{
 /// A static pod's cgroup is named after this, and not after its UID in the API.
 const STATIC_UID: &str = "kubernetes.io/config.mirror";
 
+/// The annotations by which Istio, in both its modes, Linkerd, Consul and Kuma mark their pods.
+const MESH_MARKS: [&str; 5] = [
+    "sidecar.istio.io/status",
+    "ambient.istio.io/redirection",
+    "linkerd.io/proxy-version",
+    "consul.hashicorp.com/connect-inject-status",
+    "kuma.io/sidecar-injected",
+];
+
 #[derive(Debug, PartialEq)]
 struct Known {
     namespace: String,
     /// With the mode that it has if no annotation says otherwise.
     enrolment: Enrolment,
     annotations: Annotations,
+    is_in_mesh: bool,
 }
 
 pub async fn follow(cluster: &Cluster) {
@@ -107,6 +117,8 @@ fn digest(pod: &ObjectMeta) -> (String, Option<Known>) {
             mode: PodMode::Inherit,
         },
         annotations: Annotations::of("Pod", pod),
+        is_in_mesh: (pod.annotations.iter().flatten())
+            .any(|(key, value)| MESH_MARKS.contains(&key.as_str()) && value != "disabled"),
     });
     (uid, known)
 }
@@ -125,6 +137,11 @@ fn enrolment(
         [&pod.annotations].into_iter().chain(namespace).filter(|_| chosen && selection.modes);
     let mode = sources.find_map(|it| it.parse("mode", parse_mode, wrong));
     let mode = mode.unwrap_or(Some(PodMode::Inherit)).filter(|_| chosen)?;
+    // A mesh's proxy judges the backends itself, and routes by the ClusterIP that the app has dialled.
+    // Its dials must not be refused nor the app's steered, unless the pod itself asks for that.
+    let insists = selection.modes
+        && pod.annotations.get("mode").map(parse_mode) == Some(Ok(Some(PodMode::Enforce)));
+    let mode = if pod.is_in_mesh && !insists { PodMode::Observe } else { mode };
     Some(Enrolment { mode, ..pod.enrolment.clone() })
 }
 
@@ -192,6 +209,19 @@ mod tests {
         assert_eq!(mode(allowed, "off", "enforc"), (None, vec!["Pod"]));
         assert_eq!(mode(allowed, "?", "?"), (Some(PodMode::Inherit), vec!["Pod", "Namespace"]));
         assert_eq!(mode("", "off", "enforce"), (Some(PodMode::Inherit), vec![]));
+    }
+
+    #[test]
+    fn a_pod_in_a_mesh_is_only_observed_unless_it_asks_for_more_itself() {
+        let mode = |annotations: Value| {
+            let namespace = json!({"name": "ci", "annotations": {"breaker-agent/mode": "enforce"}});
+            let pod = json!({"namespace": "ci", "name": "a", "annotations": annotations});
+            enrol_in("kubernetes.modes = true", namespace, pod).0.unwrap().mode
+        };
+        assert_eq!(mode(json!({"sidecar.istio.io/status": "{}"})), PodMode::Observe);
+        assert_eq!(mode(json!({"ambient.istio.io/redirection": "disabled"})), PodMode::Enforce);
+        let insisting = json!({"linkerd.io/proxy-version": "1", "breaker-agent/mode": "enforce"});
+        assert_eq!(mode(insisting), PodMode::Enforce);
     }
 
     #[test]
