@@ -9,7 +9,8 @@ data:
     enabled = true
     reset_timeout = 3
     max_reset_timeout = 30
-    recheck = true
+    # A write that has had no acknowledgement for so many seconds ends with ETIMEDOUT.
+    stall_timeout = 20
 
     [kernel]
     cgroup = "pod"

@@ -19,9 +19,9 @@ config:
     discover: true
   # The agents get only the rights that these need.
   kubernetes:
-    services: true  # a Service may opt in, and then each of its backends has a circuit
+    services: true  # pods are steered round a Service's failing backend, unless it opts out
     modes: true  # a namespace or a pod may choose to observe, enforce or be left out
-    events: true  # a pod gets an Event when it is refused or steered
+    events: true  # a pod that is refused or steered gets an Event, and so does a failing backend
     # namespaces: [ci]
     # selector: tier=build
   upstreams: {}
@@ -33,7 +33,7 @@ config:
 holds:
   enabled: true
 
-# false: only CAP_BPF and CAP_NET_ADMIN. Services' backends then get no circuits, refused processes
+# false: only CAP_BPF and CAP_NET_ADMIN. Nobody is then steered round a backend, refused processes
 # are shown by id, and only stalled writers are freed, not readers or the clients of a silent server.
 privileged: true
 # For `privileged: false` on nodes that enforce SELinux, such as {type: spc_t}.
@@ -71,8 +71,14 @@ networkPolicy:
   enabled: false
   proxyFrom:
     - podSelector: {}
+  # The admin port names every pod and what it calls. kube-system has the API server's tunnel, if there
+  # is one. If not, `kubectl breaker` needs the API server's addresses here, as an ipBlock.
   adminFrom:
-    - namespaceSelector: {}
+    - podSelector: {}
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: kube-system}
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
 
 # These two need the Prometheus operator.
 podMonitor:

@@ -28,3 +28,21 @@ labels:
 {{- define "breaker.holds" -}}
 {{- if (.Values.holds | default dict).enabled }}{{ include "breaker.name" . }}-holds{{ end }}
 {{- end }}
+
+{{- define "breaker.image" -}}
+{{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- end }}
+
+{{/* The text of breaker.toml. */}}
+{{- define "breaker.config" -}}
+{{- /* The agent takes [::] for every address of both families, or of the one that the pod has. */}}
+{{- $admin := dict "listen" (printf "[::]:%d" (int .Values.adminPort)) "state_file" "/run/breaker/state.json" }}
+{{- if .Values.tokenSecret }}{{ $_ := set $admin "token_file" "/etc/breaker-token/token" }}{{ end }}
+{{- $config := dict "admin" $admin }}
+{{- with include "breaker.holds" . }}{{ $_ := set $config "kubernetes" (dict "holds" .) }}{{ end }}
+{{- $config = mergeOverwrite $config (deepCopy .Values.config) }}
+{{- range $config.upstreams }}
+{{- if .listen }}{{ $_ := set . "listen" (replace "0.0.0.0:" "[::]:" .listen) }}{{ end }}
+{{- end }}
+{{- toToml $config | trim }}
+{{- end }}

@@ -29,7 +29,7 @@ spec:
       hostPID: {{ .Values.privileged }}
       containers:
         - name: agent
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ include "breaker.image" . }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [run]
           env:
