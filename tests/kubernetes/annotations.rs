@@ -101,8 +101,8 @@ fn a_service_sets_its_own_policy_and_is_left_alone_with_a_reason() {
     hook.load().unwrap();
     let cgroup = File::open(format!("/proc/{}/root/sys/fs/cgroup/unified", cluster.pid())).unwrap();
     hook.attach(cgroup, CgroupAttachMode::Single).unwrap();
-    eventually("it stands back", || left_alone().contains("web.default"));
+    eventually("it stands back", || left_alone().contains("every Service"));
     assert_contains!(cluster.sh("kubectl breaker status"), "is on the connect hook");
     drop(plugin);
-    eventually("it steps in again", || !left_alone().contains("web.default"));
+    eventually("it steps in again", || !left_alone().contains("every Service"));
 }

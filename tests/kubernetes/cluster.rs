@@ -1,6 +1,6 @@
 //! A cluster of one test's own.
 
-use std::{collections::BTreeMap, ops::Deref, os::unix::fs::symlink, time::Duration};
+use std::{collections::BTreeMap, ops::Deref, os::unix::fs::symlink, path::Path, time::Duration};
 
 use breaker_tests::{Dial, Host, Server, repository, sh, together, until_within, variable};
 use serde_json::{Value, json};
@@ -81,7 +81,8 @@ impl Cluster {
     pub fn await_agents(&self) {
         self.sh(&format!("kubectl rollout status {AGENT} --timeout=120s"));
         eventually("each node has one agent", || {
-            self.sh("kubectl get pods -n breaker -o name").lines().count() == self.nodes.len()
+            self.sh("kubectl get pods -n breaker -l app.kubernetes.io/name -o name").lines().count()
+                == self.nodes.len()
         });
     }
 
@@ -111,7 +112,20 @@ impl Cluster {
             spec["nodeName"] = node.into();
             json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
         };
-        self.apply(&list(metadata.iter().map(pod)));
+        self.await_pods(metadata.iter().map(pod));
+    }
+
+    /// Starts pods whose scripts may run `workload`, each with its metadata and its node's number.
+    pub fn start_workloads(&self, pods: &[(Value, usize, String)]) {
+        self.await_pods(pods.iter().map(|(metadata, node, script)| {
+            let mut spec = workload_spec(script);
+            spec["nodeName"] = format!("node{node}").into();
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+        }));
+    }
+
+    fn await_pods(&self, pods: impl Iterator<Item = Value>) {
+        self.apply(&list(pods));
         self.sh("kubectl wait --for=condition=Ready --timeout=120s -f $HOME/manifest.yaml");
     }
 
@@ -154,6 +168,12 @@ impl Cluster {
         });
     }
 
+    /// Those of the first agent.
+    pub fn metrics(&self) -> String {
+        let agent = self.sh("kubectl get pods -n breaker -o jsonpath={.items[0].status.podIP}");
+        self.sh(&format!("busybox wget -q -O - http://{agent}:9464/metrics"))
+    }
+
     #[track_caller]
     pub fn fleet(&self) -> Value {
         self.json("kubectl breaker status --json")
@@ -181,6 +201,20 @@ pub fn pod_spec(script: &str) -> Value {
     let container =
         json!({"name": "app", "image": "localhost/busybox:dev", "args": ["-c", script]});
     json!({"terminationGracePeriodSeconds": 0, "dnsPolicy": "Default", "containers": [container]})
+}
+
+/// The same with the program `workload`, and the machine's libraries for it.
+fn workload_spec(script: &str) -> Value {
+    let mut mounts = vec![(env!("CARGO_BIN_EXE_workload"), "/bin/workload")];
+    let libraries = ["/lib", "/lib64"].into_iter().filter(|folder| Path::new(folder).exists());
+    mounts.extend(libraries.map(|folder| (folder, folder)));
+    let (mut spec, mut volumes, mut mounted) = (pod_spec(script), Vec::new(), Vec::new());
+    for (index, (from, to)) in mounts.into_iter().enumerate() {
+        volumes.push(json!({"name": format!("v{index}"), "hostPath": {"path": from}}));
+        mounted.push(json!({"name": format!("v{index}"), "mountPath": to, "readOnly": true}));
+    }
+    (spec["volumes"], spec["containers"][0]["volumeMounts"]) = (volumes.into(), mounted.into());
+    spec
 }
 
 pub fn list(items: impl IntoIterator<Item = Value>) -> String {

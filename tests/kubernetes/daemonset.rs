@@ -1,6 +1,6 @@
 //! The chart's DaemonSet.
 
-use breaker_tests::{Dial, assert_contains};
+use breaker_tests::{Dial, assert_contains, repository};
 use serde_json::{Value, json};
 
 use crate::cluster::{AGENT, Cluster, SERVER, SLEEP, eventually, fetch, outcome};
@@ -40,9 +40,13 @@ fn pods_learn_from_each_other_and_one_cut_off_pod_teaches_nothing() {
     eventually("the agent's own dial has confirmed it", || {
         cluster.status(AGENT)["discovered"][0]["state"] == "open"
     });
-    cluster.start_pods(&[json!({"name": "fresh"})], &format!("{}; {SLEEP}", fetch(SERVER)));
-    eventually("it has tried", || cluster.attempt("kubectl logs fresh").contains("status"));
-    assert_eq!(outcome(&cluster.sh("kubectl logs fresh")), Dial::Refused);
+    // A new pod is refused only after a failure of its own, but then after one and not three.
+    let twice = format!("{0}; sleep 0.5; {0}; echo done; {SLEEP}", fetch(SERVER));
+    cluster.start_pods(&[json!({"name": "fresh"})], &twice);
+    eventually("it has tried", || cluster.attempt("kubectl logs fresh").contains("done"));
+    let log = cluster.sh("kubectl logs fresh");
+    let (first, second) = log.split_at(log.find("status").unwrap() + "status 143".len());
+    assert_eq!([first, second].map(outcome), [Dial::Hung, Dial::Refused]);
     assert_eq!(cluster.dial("opted-out", SERVER), Dial::Hung);
     assert_eq!(cluster.dial("-n kube-system system", SERVER), Dial::Hung);
     assert_eq!(outcome(&cluster.sh(&fetch(SERVER))), Dial::Hung);
@@ -68,6 +72,19 @@ fn pods_learn_from_each_other_and_one_cut_off_pod_teaches_nothing() {
     assert_eq!(cluster.dial("b", SERVER), Dial::Hung);
     set_enabled(false, true);
     assert_eq!(cluster.dial("b", SERVER), Dial::Refused);
+
+    let error = cluster.attempt(&format!(
+        "helm upgrade breaker-agent {} -n breaker --reuse-values --set config.circuit_breaker.stall_timout=5",
+        repository("deploy/helm/breaker-agent").display()
+    ));
+    println!("{error}");
+    for part in ["UPGRADE FAILED", "stall_timout"] {
+        assert_contains!(error, part);
+    }
+    assert!(
+        !cluster.sh("kubectl get -n breaker configmap breaker-agent -o yaml").contains("timout")
+    );
+    cluster.sh("kubectl delete -n breaker pod breaker-agent-check");
     assert_eq!(agent_pod(&cluster, "containerStatuses[0].restartCount"), "0");
 
     let container =

@@ -1,6 +1,17 @@
 //! `kubectl breaker`
 
-use breaker_tests::{Dial, assert_contains};
+use std::{
+    io,
+    net::{TcpListener, TcpStream},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
+};
+
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use breaker_tests::{Dial, Host, PROXY, Raw, assert_contains};
 use serde_json::json;
 
 use crate::{
@@ -65,6 +76,13 @@ fn a_hold_reaches_every_node_outlasts_restarts_and_needs_a_right() {
     assert_eq!(cluster.fleet()["modes"], json!({"paused": ["node1", "node2"]}));
     assert_contains!(cluster.sh("kubectl breaker status"), "default:on-call");
 
+    let report = cluster.json("kubectl breaker report --json");
+    let rows = Vec::from_iter(
+        report["upstreams"].as_array().unwrap().iter().filter(|row| row["name"] == "web"),
+    );
+    assert!(rows.len() == 1 && rows[0]["held"].as_u64() > Some(0), "{report}");
+    let events = cluster.sh("kubectl breaker events");
+    assert!(["node1  ", "node2  "].iter().all(|node| events.contains(node)), "{events}");
     cluster.sh("kubectl breaker resume");
     longest(now(), |it| it == Err("refused"));
     cluster.sh("kubectl breaker reset web");
@@ -90,4 +108,50 @@ fn holds_that_cannot_be_read_pause_the_fleet_until_it_is_resumed() {
     cluster.sh("kubectl breaker resume");
     eventually("it enforces", || cluster.status(AGENT)["enforcing"] == true);
     assert_eq!(cluster.dial("a", SERVER), Dial::Connected);
+
+    // The plugin reaches the API server through a proxy too, and with an OIDC token that is still valid.
+    let tunnels = Host::of_process(&cluster.pid()).run(start_proxy);
+    let claims = URL_SAFE_NO_PAD.encode(json!({"exp": 9_999_999_999_u64}).to_string());
+    cluster.sh(&format!(
+        "cp $KUBECONFIG $HOME/proxied; cp $KUBECONFIG $HOME/oidc; cp $KUBECONFIG $HOME/remote
+         kubectl --kubeconfig $HOME/proxied config set-cluster node --proxy-url http://{PROXY}
+         kubectl --kubeconfig $HOME/remote config set-cluster node --server https://10.77.0.1:6443
+         kubectl --kubeconfig $HOME/oidc config unset users.admin.token
+         kubectl --kubeconfig $HOME/oidc config set-credentials admin --auth-provider oidc --auth-provider-arg id-token=e30.{claims}.e30"
+    ));
+    for way in [
+        "KUBECONFIG=$HOME/proxied".into(),
+        format!("KUBECONFIG=$HOME/remote HTTPS_PROXY=http://{PROXY}"),
+    ] {
+        tunnels.store(0, Relaxed);
+        assert_contains!(
+            cluster.sh(&format!("{way} kubectl breaker status")),
+            "1 of 1 agent answered"
+        );
+        assert!(tunnels.load(Relaxed) > 0, "{way}");
+    }
+    // This cluster has no OIDC issuer, so it is the server that turns the token away.
+    assert_contains!(
+        cluster.attempt("kubectl breaker --kubeconfig $HOME/oidc status"),
+        "Unauthorized"
+    );
+}
+
+/// A forward proxy whose every tunnel leads to the API server. Returns their count.
+fn start_proxy() -> Arc<AtomicUsize> {
+    let (listener, tunnels) = (TcpListener::bind(PROXY).unwrap(), Arc::new(AtomicUsize::new(0)));
+    let counted = tunnels.clone();
+    thread::spawn(move || {
+        for mut client in listener.incoming().flatten().map(Raw::over) {
+            assert_contains!(client.read_head(), "CONNECT ");
+            counted.fetch_add(1, Relaxed);
+            client.write("HTTP/1.1 200 OK\r\n\r\n");
+            let server = TcpStream::connect("127.0.0.1:6443").unwrap();
+            for (from, to) in [(&client.0, &server), (&server, &client.0)] {
+                let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                thread::spawn(move || io::copy(&mut from, &mut to));
+            }
+        }
+    });
+    tunnels
 }

@@ -1,6 +1,7 @@
 //! The sidecar, the chart and `kubectl breaker`, on real clusters.
 
 mod annotations;
+mod backends;
 mod chart;
 mod cluster;
 mod daemonset;
@@ -10,6 +11,7 @@ mod load;
 mod network_policy;
 mod node;
 mod platforms;
+mod rescue;
 mod scale;
 mod services;
 mod sidecar;

@@ -71,7 +71,11 @@ fn only_those_named_reach_the_proxy_and_the_admin_port() {
         (json!({"enabled": true}), json!({"enabled": true, "proxyFrom": [builds]}));
     cluster.install(&values);
     cluster.start_pods(
-        &[json!({"name": "build", "labels": {"tier": "build"}}), json!({"name": "other"})],
+        &[
+            json!({"name": "build", "labels": {"tier": "build"}}),
+            json!({"name": "other"}),
+            json!({"name": "tunnel", "namespace": "kube-system"}),
+        ],
         SLEEP,
     );
     let proxy = cluster
@@ -82,13 +86,17 @@ fn only_those_named_reach_the_proxy_and_the_admin_port() {
     enforce(&cluster);
     assert_eq!(cluster.dial("build", &proxy), Dial::Connected);
     assert_eq!(cluster.dial("other", &proxy), Dial::Hung);
-    assert_eq!(cluster.dial("other", &admin), Dial::Connected);
+    assert_eq!(cluster.dial("other", &admin), Dial::Hung);
+    assert_eq!(cluster.dial("-n kube-system tunnel", &admin), Dial::Connected);
     // The API server is no pod, and `kubectl breaker` asks through it.
-    assert_contains!(cluster.sh("kubectl breaker status"), "No answer from node2");
+    let status = cluster.sh("kubectl breaker status");
+    for part in ["No answer from node2", "may keep the API server from the admin port"] {
+        assert_contains!(status, part);
+    }
 
     values["networkPolicy"]["adminFrom"] = json!([{"ipBlock": {"cidr": "10.77.0.1/32"}}]);
     cluster.install(&values);
     enforce(&cluster);
     assert_contains!(cluster.sh("kubectl breaker status"), "2 of 2 agents answered");
-    assert_eq!(cluster.dial("other", &admin), Dial::Hung);
+    assert_eq!(cluster.dial("-n kube-system tunnel", &admin), Dial::Hung);
 }

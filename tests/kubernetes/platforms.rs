@@ -27,8 +27,7 @@ fn it_runs_and_steers_in_an_ipv6_only_cluster_whose_default_is_restricted() {
     cluster.await_agents();
     assert_contains!(cluster.sh("kubectl breaker status"), "1 of 1 agent answered");
 
-    cluster.sh("kubectl create service clusterip web --clusterip fd96::80 --tcp 80:8080
-         kubectl annotate service web breaker-agent/enabled=true");
+    cluster.sh("kubectl create service clusterip web --clusterip fd96::80 --tcp 80:8080");
     let backends = ["a", "b"].map(|name| json!({"name": name, "labels": {"app": "web"}}));
     cluster.start_pods(&backends, "hostname >/tmp/index.html; exec httpd -f -p 8080 -h /tmp");
     let proxy = cluster
@@ -37,5 +36,5 @@ fn it_runs_and_steers_in_an_ipv6_only_cluster_whose_default_is_restricted() {
     let client = Load::start(&cluster, "client", 1, "[fd96::80]:80");
     client.first(0.0, |it| it == Ok("b"));
     cluster.filter_between_pods(&format!("ip6 saddr {} drop", cluster.ip_of("pod/b")));
-    assert_eq!(Vec::from_iter(client.tally(now() + 6.0..now() + 9.0).keys()), ["a"]);
+    assert_eq!(Vec::from_iter(client.tally(now() + 0.2..now() + 4.0).keys()), ["a"]);
 }

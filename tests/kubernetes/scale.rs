@@ -13,13 +13,14 @@ const BACKENDS_EACH: u32 = 4;
 fn objects(n: u32) -> [Value; 2] {
     let name = format!("service-{n}");
     let backends = (n * BACKENDS_EACH..(n + 1) * BACKENDS_EACH).map(|n| {
-        let pod = json!({"kind": "Pod", "namespace": "default", "name": format!("{name}-7d4b9c8f6d-{n:05}")});
+        let pod = json!({"kind": "Pod", "namespace": "default", "name": format!("{name}-7d4b9c8f6d-{n:05}"),
+            "uid": format!("00000000-0000-4000-8000-{n:012}")});
         let address = Ipv4Addr::from_bits(Ipv4Addr::new(10, 100, 0, 1).to_bits() + n);
         json!({"addresses": [address], "nodeName": format!("worker-{}", n % 5_000), "targetRef": pod})
     });
     [
         json!({"apiVersion": "v1", "kind": "Service", "spec": {"ports": [{"port": 80}]},
-            "metadata": {"name": name, "annotations": {"breaker-agent/enabled": "true"}}}),
+            "metadata": {"name": name}}),
         json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
             "metadata": {"name": name, "labels": {"kubernetes.io/service-name": name}},
             "ports": [{"port": 8080}], "endpoints": Vec::from_iter(backends)}),
@@ -27,7 +28,7 @@ fn objects(n: u32) -> [Value; 2] {
 }
 
 #[test]
-fn five_thousand_services_that_all_opt_in_fit_in_100_mib_and_cause_no_write() {
+fn five_thousand_services_fit_in_100_mib_and_cause_no_write() {
     let cluster = Cluster::start();
     cluster.install(&enforcing());
     cluster.start_pods(&[json!({"name": "a"})], SLEEP);
@@ -40,17 +41,19 @@ fn five_thousand_services_that_all_opt_in_fit_in_100_mib_and_cause_no_write() {
     });
     let agent = "$(grep -lx breaker-agent /proc/[0-9]*/comm | head -n 1 | cut -d/ -f3)";
     let measure = |when: &str| {
+        // The cluster has one Service of its own.
         eventually("it knows them all", || {
             let status =
                 cluster.attempt(&format!("kubectl exec {AGENT} -- breaker-agent status --json"));
             serde_json::from_str::<Value>(&status)
-                .is_ok_and(|it| it["services"]["opted_in"] == SERVICES)
+                .is_ok_and(|it| it["services"]["opted_in"].as_u64() > Some(SERVICES.into()))
         });
         let kib = cluster.json(&format!(
             "p={agent}; awk '/^VmHWM/ {{kib += $2}} /^memlock/ {{kib += $2 / 1024}} END {{print int(kib)}}' /proc/$p/status /proc/$p/fdinfo/*"
         ));
+        let code = cluster.sh(&format!("awk '/^RssFile/ {{printf $2}}' /proc/{agent}/status"));
         println!(
-            "{when}, its peak with the kernel's maps was {kib} KiB; it has asked {:?}",
+            "{when}, its peak with the kernel's maps was {kib} KiB, {code} of them code; it has asked {:?}",
             cluster.requests()
         );
         assert!(kib.as_u64().unwrap() < 100 * 1024);

@@ -1,4 +1,4 @@
-//! A circuit for each backend of a Service, on two nodes with kube-proxy.
+//! Steering round a Service's backends, on two nodes with kube-proxy.
 //!
 //! The times that are asserted are twice those promised, since the machine may be busy. Those that
 //! were measured are printed.
@@ -19,7 +19,7 @@ const SERVE: &str = "hostname >/tmp/index.html; exec httpd -f -p 8080 -h /tmp";
 const SETTLED: f64 = 6.0;
 
 fn create_service(cluster: &Cluster, port: Value) {
-    let metadata = json!({"name": "web", "annotations": {"breaker-agent/enabled": "true"}});
+    let metadata = json!({"name": "web"});
     let spec = json!({"clusterIP": "10.96.0.80", "selector": {"app": "web"}, "ports": [{"port": 80, "targetPort": port}]});
     cluster.apply(
         &json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec})
@@ -69,24 +69,14 @@ fn a_dead_backend_is_steered_round_until_it_returns_even_with_the_api_server_dow
     let [a, b, c] = &three_backends(&cluster);
     let client = Load::start(&cluster, "client", 1, SERVICE);
     client.first(0.0, |it| it == Ok("b"));
-    let began = black_hole(&cluster, &[b]);
-    let without = client.tally(began..began + 11.0);
-    println!("without the agent, in 11 s: {without:?}");
-    assert_only(&without, &["a", "c", "hung"]);
-
-    black_hole(&cluster, &[]);
     cluster.install(&enforcing());
     assert_only(&client.tally(now() + 1.0..now() + 6.0), &["a", "b", "c"]);
     assert_eq!(cluster.fleet()["down"], json!([]));
 
     let began = black_hole(&cluster, &[b]);
     let calls = client.during(began..began + 11.0);
-    let lost = failures(&calls);
-    println!(
-        "with it, in 11 s: {:?}; the last that failed began after {:.2} s",
-        client.tally(began..began + 11.0),
-        lost.last().unwrap().began - began
-    );
+    println!("with it, in 11 s: {:?}", client.tally(began..began + 11.0));
+    assert!(failures(&calls).is_empty(), "{:?}", failures(&calls));
     assert_only(&settled(&client, began), &["a", "c"]);
     assert_contains!(cluster.events_of("pod/client"), "Connections to web.default");
     assert_contains!(
@@ -119,7 +109,9 @@ fn a_dead_backend_is_steered_round_until_it_returns_even_with_the_api_server_dow
     println!("the two agents have asked: {:?}", cluster.requests());
 
     cluster.sh("kill -KILL $(cat $HOME/kube-apiserver.pid)");
+    // The connects that were steered to c are moved too.
     let began = black_hole(&cluster, &[b, c]);
+    assert_only(&client.tally(began..began + 3.0), &["a"]);
     assert_only(&settled(&client, began), &["a"]);
     let began = black_hole(&cluster, &[c]);
     assert_only(&settled(&client, began + 4.0), &["a", "b"]);

@@ -22,17 +22,25 @@ fn a_sidecar_guards_its_pod_from_the_first_connection_and_lets_the_job_complete(
         "wget -q -O - http://127.0.0.1:19464/readyz; until [ -e /tmp/done ]; do sleep 0.2; done";
     let config = format!(
         "failure_threshold = 3\n    reset_timeout = 8\n    max_reset_timeout = 8\n    \
-         recheck = true\n    [upstreams.web]\n    endpoints = ['{SERVICE}']"
+         [upstreams.web]\n    endpoints = ['{SERVICE}']"
     );
     cluster.apply(
         &manifest
             .replace("echo building", app)
-            .replace("reset_timeout = 3\n    max_reset_timeout = 30\n    recheck = true", &config),
+            .replace("reset_timeout = 3\n    max_reset_timeout = 30\n", "")
+            .replace("[kernel]", &format!("{config}\n    [kernel]")),
     );
     cluster.start_pods(&[json!({"name": "neighbour"})], "sleep 3600");
     eventually("the app runs", || {
         cluster.attempt(&format!("kubectl logs {APP}")).starts_with("ready")
     });
+    let admin =
+        cluster.sh("kubectl get pods -l job-name=build -o jsonpath={.items[0].status.podIP}:19464");
+    assert_eq!(cluster.dial("neighbour", &admin), Dial::Refused);
+    assert_contains!(
+        cluster.sh(&format!("kubectl exec {AGENT} -- breaker-agent check")),
+        "stall_timeout"
+    );
     let cgroup = cluster.status(AGENT)["cgroup"].take();
     let uid = cluster.sh("kubectl get pods -l job-name=build -o jsonpath={.items[0].metadata.uid}");
     assert!(cgroup.as_str().unwrap().ends_with(&format!("/pod{uid}")), "{cgroup}");
