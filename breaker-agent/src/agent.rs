@@ -105,9 +105,9 @@ impl Agent {
         };
         let catalog = Arc::new(Catalog::first(config, Dialer(own_sockets)));
         let (state_file, holds) = StateFile::open(catalog.config.admin.state_file.clone());
-        let (notify, notices) = mpsc::channel(kubernetes::MAX_PENDING);
+        let (notify, kube_events) = mpsc::channel(kubernetes::MAX_PENDING);
         let (socket_tasks, tasks) = mpsc::channel(connections::MAX_TASKS);
-        let outputs = control::Outputs { holds, notices: notify, socket_tasks };
+        let outputs = control::Outputs { holds, kube_events: notify, socket_tasks };
         let (events, published) = control::start(catalog.clone(), attachment, maps, outputs)?;
         let saver = state_file.follow(events.clone()).await?;
         events.send(Event::Trouble(Part::AdminPort, listeners.trouble.take())).await;
@@ -138,7 +138,7 @@ impl Agent {
                 &source.environment,
                 config.subscribe(),
                 events.clone(),
-                notices,
+                kube_events,
             )
             .await?;
         }
@@ -274,7 +274,7 @@ impl Agent {
         let (Some(hooks), Some((path, attached))) = (&mut self.hooks, &mut self.cgroup) else {
             return;
         };
-        if let Some(trouble) = bpf::neighbours::exclusive_hook(path) {
+        if let Some(trouble) = bpf::other_programs::exclusive_hook(path) {
             hooks.detach();
             return self.events.send(Event::Trouble(Part::Cgroup, Some(trouble))).await;
         }

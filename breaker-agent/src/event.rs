@@ -70,7 +70,7 @@ pub enum SocketTask {
 
 /// What the owners of a Kubernetes object should know. It becomes an Event on the object.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Notice {
+pub struct KubeEvent {
     pub kind: &'static str,
     /// `namespace/name`
     pub object: String,

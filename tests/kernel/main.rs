@@ -21,7 +21,7 @@ mod max_wait;
 mod mirrors;
 mod modes;
 mod names;
-mod neighbours;
+mod other_programs;
 mod pods;
 mod pools;
 mod privileges;

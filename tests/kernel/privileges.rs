@@ -71,7 +71,7 @@ fn doctor_sees_a_real_refusal_and_says_how_to_mend_what_fails() {
     lab.write("doctor.toml", format!("[kernel]\ncgroup = {:?}\nxdp = ['inside']", lab.guarded));
     let doctor = ["doctor", "--config", "doctor.toml"];
     for (how, place, exec) in [
-        (Launch::Root, "a scratch cgroup", "ok    exec"),
+        (Launch::Root, "a temporary cgroup", "ok    exec"),
         (Launch::TwoCapabilities, "own cgroup", "note  exec"),
     ] {
         let (code, report, _) = run(lab.launch(how).args(doctor));

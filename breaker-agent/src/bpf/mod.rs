@@ -10,12 +10,12 @@ mod hooks;
 pub mod limits;
 mod loopback;
 mod maps;
-pub mod neighbours;
+pub mod other_programs;
 pub mod preflight;
 mod reports;
-mod scratch;
 pub mod selfcheck;
 pub mod sys;
+mod temporary_cgroup;
 mod traffic;
 pub mod xdp;
 
@@ -23,7 +23,7 @@ use anyhow::Result;
 pub use hooks::{Hooks, Loaded, Placement};
 pub use maps::{LEASE, Maps, OwnSockets, Settings, scope_of};
 pub use reports::{Report, Reports, RingBuffers};
-pub use scratch::Scratch;
+pub use temporary_cgroup::TemporaryCgroup;
 pub use traffic::Inspection;
 
 /// `None` if that needs no kernel. The hooks do nothing until they are given a lease.
@@ -40,7 +40,7 @@ pub fn start(placement: &Placement) -> Result<Option<Loaded>> {
     let mut loaded = Loaded::new(placement)?;
     // The agent attaches once the hooks are free, and says why not until then.
     if let Some(cgroup) =
-        placement.cgroup.as_ref().filter(|it| neighbours::exclusive_hook(it).is_none())
+        placement.cgroup.as_ref().filter(|it| other_programs::exclusive_hook(it).is_none())
     {
         selfcheck::run(&mut loaded)?;
         loaded.hooks.attach(cgroup)?;

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use breaker_core::{Rule, Scope, Time};
 use nix::libc::{ECONNREFUSED, EPERM, ETIMEDOUT};
 
-use super::{cgroup::Hierarchy, hooks::Loaded, scratch::Scratch, sys::ChildSetup};
+use super::{cgroup::Hierarchy, hooks::Loaded, sys::ChildSetup, temporary_cgroup::TemporaryCgroup};
 
 /// The hidden subcommand that calls [`dial`].
 pub const SUBCOMMAND: &str = "self-check";
@@ -23,9 +23,9 @@ const RESERVED: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 111, 
 /// Says where the refusal was seen. `None` if the hook made its rewrite, and loopback did not answer.
 pub fn run(loaded: &mut Loaded) -> Result<Option<String>> {
     let own: Vec<_> = Hierarchy::read()?.own().collect();
-    let scratch = own.iter().find_map(|own| Scratch::under(own).ok());
-    let (cgroup, place) = match &scratch {
-        Some(scratch) => (scratch.path(), "a scratch cgroup"),
+    let temporary = own.iter().find_map(|own| TemporaryCgroup::under(own).ok());
+    let (cgroup, place) = match &temporary {
+        Some(temporary) => (temporary.path(), "a temporary cgroup"),
         None => (
             own.first().context("cannot find the agent's own cgroup for the self-check")?.as_path(),
             "the agent's own cgroup",
@@ -34,7 +34,7 @@ pub fn run(loaded: &mut Loaded) -> Result<Option<String>> {
     let rule = Rule { open_until: Some(Time::NEVER), enabled: true, ..Rule::default() };
     loaded.maps.set_rule(RESERVED, Scope::Shared, &rule)?;
     loaded.maps.lease_for_self_check(true)?;
-    let errno = dial_through_hook(loaded, cgroup, scratch.as_ref());
+    let errno = dial_through_hook(loaded, cgroup, temporary.as_ref());
     let counted = loaded.maps.counters(RESERVED, Scope::Shared).refused;
     loaded.maps.lease_for_self_check(false)?;
     loaded.maps.remove_rule(RESERVED, Scope::Shared);
@@ -59,13 +59,16 @@ pub fn run(loaded: &mut Loaded) -> Result<Option<String>> {
 fn dial_through_hook(
     loaded: &mut Loaded,
     cgroup: &Path,
-    scratch: Option<&Scratch>,
+    temporary: Option<&TemporaryCgroup>,
 ) -> Result<Option<i32>> {
     // A socket belongs to the cgroup of the process that made it, so the dialling takes a child.
     let mut child = Command::new("/proc/self/exe");
     child.arg(SUBCOMMAND).env_clear().stdin(Stdio::null());
-    ChildSetup { cgroup: scratch.map(Scratch::procs_file).transpose()?, ..ChildSetup::default() }
-        .apply_to(&mut child);
+    ChildSetup {
+        cgroup: temporary.map(TemporaryCgroup::procs_file).transpose()?,
+        ..ChildSetup::default()
+    }
+    .apply_to(&mut child);
     let _link = loaded.hooks.attach_connect("connect4", cgroup)?;
     Ok(child.status().context("cannot start the self-check's process")?.code())
 }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     bpf::{
-        Loaded, Placement, Scratch, cgroup,
+        Loaded, Placement, TemporaryCgroup, cgroup,
         preflight::{self, Way},
         selfcheck, xdp,
     },
@@ -136,7 +136,7 @@ fn examine(kernel: &Kernel) -> Findings {
                 });
             }
         }
-        match hierarchy.ok().and_then(|hierarchy| hierarchy.own().find_map(|own| Scratch::under(&own).ok())) {
+        match hierarchy.ok().and_then(|hierarchy| hierarchy.own().find_map(|own| TemporaryCgroup::under(&own).ok())) {
             Some(_) => findings.add("exec", Verdict::Ok, "this user can make a cgroup for a command"),
             None => findings.add("exec", Verdict::Note, "this user cannot make a cgroup, which only `exec` needs; run that with sudo, or in a delegated cgroup"),
         }

@@ -20,7 +20,7 @@ use crate::{
     api::{Done, EventKind},
     clock::{self, Moment},
     english::{self, named},
-    event::Notice,
+    event::KubeEvent,
     routes::{Catalog, Directory},
     snapshot::{Condition, Part},
 };
@@ -33,7 +33,7 @@ pub struct Announcer {
     pub journal: Journal,
     pub pods: Pods,
     pub condition: Condition,
-    pub notices: mpsc::Sender<Notice>,
+    pub kube_events: mpsc::Sender<KubeEvent>,
 }
 
 /// What is needed to put an address or a circuit into words.
@@ -194,7 +194,14 @@ impl Announcer {
             self.pods.names().enrolled.get(&pod).filter(|_| view.catalog.config.kubernetes.events)
         {
             let (object, uid, about) = (pod.name.clone(), pod.uid.clone(), address.to_string());
-            _ = self.notices.try_send(Notice { kind: "Pod", object, uid, reason, about, message });
+            _ = self.kube_events.try_send(KubeEvent {
+                kind: "Pod",
+                object,
+                uid,
+                reason,
+                about,
+                message,
+            });
         }
         if refused {
             let (kind, reason) = (EventKind::Refusal, format!("refused a connection: {why}"));
@@ -207,8 +214,9 @@ impl Announcer {
         if view.catalog.config.kubernetes.events {
             let (names, quiet) = self.pods.names_and_quiet();
             let is_due = |service, backend| quiet.is_due((service, backend), now);
-            for notice in backends::notices(view.tables, view.directory, names, is_due, now) {
-                _ = self.notices.try_send(notice);
+            for kube_event in backends::kube_events(view.tables, view.directory, names, is_due, now)
+            {
+                _ = self.kube_events.try_send(kube_event);
             }
         }
     }

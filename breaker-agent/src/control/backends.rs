@@ -9,7 +9,7 @@ use breaker_core::{BackendReport, PodId, Tables, Time, unfit_backends};
 
 use crate::{
     english,
-    event::Notice,
+    event::KubeEvent,
     routes::{Directory, ObjectName},
     snapshot::PodNames,
 };
@@ -18,13 +18,13 @@ use crate::{
 const CALLERS_NAMED: usize = 5;
 
 /// Two notices for each unfit backend that `is_due`, which is asked about it and its Service.
-pub fn notices(
+pub fn kube_events(
     tables: &Tables,
     directory: &Directory,
     pods: &PodNames,
     mut is_due: impl FnMut(SocketAddr, SocketAddr) -> bool,
     now: Time,
-) -> Vec<Notice> {
+) -> Vec<KubeEvent> {
     let mut found = BTreeMap::<_, (BackendReport, Vec<PodId>)>::new();
     // A second shows that it was more than a lost packet, and an operator knows what they have forced.
     for (service, pod, backend) in unfit_backends(tables, now) {
@@ -32,7 +32,7 @@ pub fn notices(
             found.entry((service, backend.address)).or_insert((backend, Vec::new())).1.push(pod);
         }
     }
-    let mut notices = Vec::new();
+    let mut kube_events = Vec::new();
     for ((at, address), (backend, callers)) in found {
         let Some((name, service)) = directory.at(at).filter(|_| is_due(at, address)) else {
             continue;
@@ -51,7 +51,7 @@ pub fn notices(
             english::cause(&backend.report.cause),
             names.join(", "),
         );
-        let notice = |(kind, object): (&'static str, &ObjectName)| Notice {
+        let kube_event = |(kind, object): (&'static str, &ObjectName)| KubeEvent {
             kind,
             object: object.name().into(),
             uid: object.uid().into(),
@@ -60,7 +60,7 @@ pub fn notices(
             message: message.clone(),
         };
         let pod = directory.pod_at(address.ip()).map(|pod| ("Pod", pod));
-        notices.extend([("Service", &service.object)].into_iter().chain(pod).map(notice));
+        kube_events.extend([("Service", &service.object)].into_iter().chain(pod).map(kube_event));
     }
-    notices
+    kube_events
 }

@@ -33,7 +33,7 @@ use crate::{
     bpf::{self, LEASE, Maps, Report, Reports, RingBuffers, Settings},
     checks::Checker,
     clock::{self, Moment},
-    event::{Event, Events, Notice, SocketTask},
+    event::{Event, Events, KubeEvent, SocketTask},
     holds::Holds,
     net,
     routes::{Catalog, Directory},
@@ -51,7 +51,7 @@ const BATCH: usize = 64;
 pub struct Outputs {
     /// These are in force before the hooks get their first lease, and the loop keeps them up to date.
     pub holds: watch::Sender<Holds>,
-    pub notices: mpsc::Sender<Notice>,
+    pub kube_events: mpsc::Sender<KubeEvent>,
     pub socket_tasks: mpsc::Sender<SocketTask>,
 }
 
@@ -77,7 +77,7 @@ pub fn start(
     catalog: Arc<Catalog>,
     attachment: Attachment,
     bpf: Option<(Maps, RingBuffers)>,
-    Outputs { holds, notices, socket_tasks }: Outputs,
+    Outputs { holds, kube_events, socket_tasks }: Outputs,
 ) -> io::Result<(Events, Published)> {
     let (events, inbox) = Events::channel();
     let (journal, traffic) = (Journal::default(), Traffic::default());
@@ -106,7 +106,7 @@ pub fn start(
                 journal,
                 pods: Pods::default(),
                 condition: Condition { started, attachment, ..Condition::default() },
-                notices,
+                kube_events,
             },
             catalog,
             directory: Arc::default(),

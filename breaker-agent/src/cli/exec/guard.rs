@@ -17,7 +17,7 @@ use crate::{
     agent::Agent,
     api::Findings,
     bpf::{
-        Scratch, cgroup,
+        TemporaryCgroup, cgroup,
         limits::{self, Limits},
         preflight,
     },
@@ -34,7 +34,7 @@ pub type Ports = BTreeMap<String, SocketAddr>;
 
 pub enum Place {
     /// The job's cgroup, and the one that the hooks go on.
-    Guarded(Scratch, PathBuf),
+    Guarded(TemporaryCgroup, PathBuf),
     /// `--cgroup off`
     Off,
     /// The hooks could not be attached, so only the proxy runs.
@@ -66,32 +66,32 @@ impl Place {
         let first = parents
             .first()
             .context("cannot find this process's own cgroup; name a writable one with --cgroup")?;
-        let mut tries = parents.iter().map(|parent| Scratch::under(parent));
-        let mut scratch = tries.find(Result::is_ok).unwrap_or_else(|| Scratch::under(first)).with_context(|| {
+        let mut tries = parents.iter().map(|parent| TemporaryCgroup::under(parent));
+        let mut temporary = tries.find(Result::is_ok).unwrap_or_else(|| TemporaryCgroup::under(first)).with_context(|| {
             format!(
                 "`exec` makes a cgroup for the command, which takes write access to {} besides the two capabilities; \
                  run it with sudo, in a privileged container, or in a cgroup delegated to this user",
                 first.display()
             )
         })?;
-        let parent = scratch.home.clone();
+        let parent = temporary.home.clone();
         if let (false, Some(home)) = (own.contains(&parent), own.first()) {
-            scratch.home = home.clone();
+            temporary.home = home.clone();
         }
-        let left_behind = scratch.home.ancestors().take_while(|above| !parent.starts_with(above));
-        Limits::tightest(left_behind.chain([&*parent, &*scratch.home]))
-            .pass_down(&parent, scratch.path())
+        let left_behind = temporary.home.ancestors().take_while(|above| !parent.starts_with(above));
+        Limits::tightest(left_behind.chain([&*parent, &*temporary.home]))
+            .pass_down(&parent, temporary.path())
             .with_context(|| {
-                format!("cannot give the job's cgroup the limits of {}", scratch.home.display())
+                format!("cannot give the job's cgroup the limits of {}", temporary.home.display())
             })?;
         for pid in launcher.into_iter().chain(flags.adopt) {
-            let moved = scratch
+            let moved = temporary
                 .procs_file()
                 .and_then(|mut procs| procs.write_all(pid.to_string().as_bytes()));
             moved.with_context(|| format!("cannot move process {pid} into the job's cgroup"))?;
         }
-        let hooked = whole.unwrap_or_else(|| scratch.path().to_owned());
-        Ok(Self::Guarded(scratch, hooked))
+        let hooked = whole.unwrap_or_else(|| temporary.path().to_owned());
+        Ok(Self::Guarded(temporary, hooked))
     }
 }
 
@@ -125,8 +125,8 @@ impl Guard {
 
     /// The job joins its cgroup through it.
     pub fn procs_file(&self) -> io::Result<Option<File>> {
-        let Place::Guarded(scratch, _) = &self.place else { return Ok(None) };
-        scratch.procs_file().map(Some)
+        let Place::Guarded(temporary, _) = &self.place else { return Ok(None) };
+        temporary.procs_file().map(Some)
     }
 
     pub fn ports(&self) -> Ports {

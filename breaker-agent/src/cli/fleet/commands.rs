@@ -13,7 +13,7 @@ use super::agents::{Agents, Unanswered, holds_in, plain};
 use crate::{
     api::{self, Done, Held},
     cli::args::{Control, HoldTerms, UsageError},
-    config::redact,
+    config::redact_target,
     holds::{FLEET_KEY, Holds, Reset, Terms, describe},
 };
 
@@ -48,14 +48,14 @@ pub async fn give(fleet: &Agents, command: Control) -> Result<Done> {
             "resumed".into()
         }
         Control::Force { state, target, terms, .. } => {
-            let target = redact(target.trim());
+            let target = redact_target(&target);
             notes.extend(check(fleet, &target).await?);
             let hold = begin(state.into(), Some(target), terms).await?;
             change(fleet, false, |holds| holds.add(hold.clone())).await?;
             describe(&hold)
         }
         Control::Reset { target, .. } => {
-            let (target, mut was_held, mut others) = (redact(target.trim()), false, Vec::new());
+            let (target, mut was_held, mut others) = (redact_target(&target), false, Vec::new());
             change(fleet, false, |holds| {
                 was_held |= holds.lift(Some(&target));
                 others = holds.holds.iter().filter_map(|it| it.target.clone()).collect();

@@ -2,7 +2,7 @@
 
 use kube::api::ObjectMeta;
 
-use crate::event::Notice;
+use crate::event::KubeEvent;
 
 const PREFIX: &str = "breaker-agent/";
 /// A value is cut to so many characters, which is more than any right one has.
@@ -50,19 +50,19 @@ impl Annotations {
         &self,
         key: &str,
         parse: impl FnOnce(&str) -> Result<T, String>,
-        wrong: &mut Vec<Notice>,
+        wrong: &mut Vec<KubeEvent>,
     ) -> Option<T> {
         parse(self.get(key)?).map_err(|why| wrong.push(self.ignored(key, &why))).ok()
     }
 
-    pub fn ignored(&self, key: &str, why: &str) -> Notice {
+    pub fn ignored(&self, key: &str, why: &str) -> KubeEvent {
         let value = self.get(key).unwrap_or_default();
         let message = format!("The annotation {PREFIX}{key}: {value:?} is ignored: {why}");
-        self.notice("InvalidAnnotation", key, message)
+        self.kube_event("InvalidAnnotation", key, message)
     }
 
-    pub fn notice(&self, reason: &'static str, about: &str, message: String) -> Notice {
+    pub fn kube_event(&self, reason: &'static str, about: &str, message: String) -> KubeEvent {
         let (object, uid) = (self.object.clone(), self.uid.clone());
-        Notice { kind: self.kind, object, uid, reason, about: about.into(), message }
+        KubeEvent { kind: self.kind, object, uid, reason, about: about.into(), message }
     }
 }

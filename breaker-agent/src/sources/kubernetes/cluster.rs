@@ -7,7 +7,7 @@ use tokio::sync::{mpsc, watch};
 
 use crate::{
     config::Config,
-    event::{Events, Notice},
+    event::{Events, KubeEvent},
 };
 
 /// The API server ends each watch after so many seconds, and a dead connection shows soon after.
@@ -26,7 +26,7 @@ pub struct Cluster {
     pub root: PathBuf,
     pub config: watch::Receiver<Arc<Config>>,
     pub events: Events,
-    pub complaints: mpsc::Sender<Notice>,
+    pub complaints: mpsc::Sender<KubeEvent>,
 }
 
 impl Cluster {
@@ -51,10 +51,15 @@ impl Cluster {
     }
 
     /// Tells an object's owners that one of its annotations is ignored.
-    pub fn complain(&self, notice: Notice) {
-        tracing::warn!(kind = notice.kind, object = notice.object, "{}", notice.message);
+    pub fn complain(&self, kube_event: KubeEvent) {
+        tracing::warn!(
+            kind = kube_event.kind,
+            object = kube_event.object,
+            "{}",
+            kube_event.message
+        );
         if self.config.borrow().kubernetes.events {
-            _ = self.complaints.try_send(notice);
+            _ = self.complaints.try_send(kube_event);
         }
     }
 }

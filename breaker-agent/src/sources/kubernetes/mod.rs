@@ -8,8 +8,8 @@ mod annotations;
 mod cluster;
 mod enrol;
 mod fleet;
+mod kube_events;
 mod mirror;
-mod notices;
 mod pods;
 mod services;
 mod slices;
@@ -23,11 +23,11 @@ use tokio::sync::{mpsc, watch};
 
 use crate::{
     config::{Config, Environment},
-    event::{Events, Notice},
+    event::{Events, KubeEvent},
     task,
 };
 
-pub use notices::MAX_PENDING;
+pub use kube_events::MAX_PENDING;
 
 /// The thread runs until the process ends. `root` is the cgroup that the pods are under.
 pub async fn start(
@@ -35,7 +35,7 @@ pub async fn start(
     environment: &Environment,
     config: watch::Receiver<Arc<Config>>,
     events: Events,
-    notices: mpsc::Receiver<Notice>,
+    kube_events: mpsc::Receiver<KubeEvent>,
 ) -> Result<()> {
     let node = environment
         .get("NODE_NAME")
@@ -60,7 +60,7 @@ pub async fn start(
                 pods::follow(&cluster),
                 services::follow(&cluster),
                 fleet::follow(&cluster),
-                notices::write(&cluster, notices, complained),
+                kube_events::write(&cluster, kube_events, complained),
             );
         })
     };

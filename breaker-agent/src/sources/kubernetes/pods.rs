@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     config::{FromText, Kubernetes},
-    event::Notice,
+    event::KubeEvent,
     snapshot::{Enrolment, Part},
 };
 
@@ -96,10 +96,10 @@ async fn choose(cluster: &Cluster, selection: &Kubernetes, wanted: &watch::Sende
         });
         wanted.send_replace(Some(chosen.collect()));
         complained.retain(|it| wrong.contains(it));
-        for notice in wrong {
-            if !complained.contains(&notice) {
-                complained.push(notice.clone());
-                cluster.complain(notice);
+        for kube_event in wrong {
+            if !complained.contains(&kube_event) {
+                complained.push(kube_event.clone());
+                cluster.complain(kube_event);
             }
         }
     }
@@ -128,7 +128,7 @@ fn enrolment(
     pod: &Known,
     namespace: Option<&Annotations>,
     selection: &Kubernetes,
-    wrong: &mut Vec<Notice>,
+    wrong: &mut Vec<KubeEvent>,
 ) -> Option<Enrolment> {
     let chosen = (selection.namespaces.is_empty() || selection.namespaces.contains(&pod.namespace))
         && !selection.exclude_namespaces.contains(&pod.namespace)
@@ -188,7 +188,7 @@ mod tests {
         enrol_in(config, json!({}), pod).0
     }
 
-    fn enrol_in(config: &str, namespace: Value, pod: Value) -> (Option<Enrolment>, Vec<Notice>) {
+    fn enrol_in(config: &str, namespace: Value, pod: Value) -> (Option<Enrolment>, Vec<KubeEvent>) {
         let pod = digest(&serde_json::from_value(pod).unwrap()).1.unwrap();
         let namespace = Annotations::of("Namespace", &serde_json::from_value(namespace).unwrap());
         let (selection, mut wrong) =

@@ -26,9 +26,9 @@ use super::{
     slices::{self, Slice},
 };
 use crate::{
-    bpf::{neighbours, preflight},
+    bpf::{other_programs, preflight},
     config::{FromText, Layered},
-    event::{Event, Notice},
+    event::{Event, KubeEvent},
     routes::{ObjectName, OptedIn, Service},
     snapshot::Part,
 };
@@ -64,7 +64,7 @@ struct Node<'a> {
 }
 
 /// The Services that the control loop knows, each with the complaints that were made about it.
-type Told = BTreeMap<String, Vec<Notice>>;
+type Told = BTreeMap<String, Vec<KubeEvent>>;
 
 pub async fn follow(cluster: &Cluster) {
     let mut told = Told::new();
@@ -174,7 +174,7 @@ fn reason_to_stand_back(cluster: &Cluster) -> Option<String> {
             "the agent lacks CAP_SYS_ADMIN, which it needs to enter a pod's network".into(),
         );
     }
-    match neighbours::other_connect_hook(&cluster.root) {
+    match other_programs::other_connect_hook(&cluster.root) {
         Ok(other) => other.map(|name| {
             format!("another program ({name}) is on the connect hook, as when the network plugin balances at the socket")
         }),
@@ -224,7 +224,12 @@ fn is_annotated(spec: &Spec) -> bool {
 }
 
 /// `None` if the Service has opted out, or has nothing to guard.
-fn guard(spec: &Spec, slices: &[&Slice], node: &Node, wrong: &mut Vec<Notice>) -> Option<OptedIn> {
+fn guard(
+    spec: &Spec,
+    slices: &[&Slice],
+    node: &Node,
+    wrong: &mut Vec<KubeEvent>,
+) -> Option<OptedIn> {
     let annotations = &spec.annotations;
     if annotations.parse("enabled", bool::from_text, wrong) == Some(false)
         || (spec.ports.is_empty() && !is_annotated(spec))
@@ -244,7 +249,7 @@ fn guard(spec: &Spec, slices: &[&Slice], node: &Node, wrong: &mut Vec<Notice>) -
         .or(backends.iter().find_map(|it| it.obstacle.as_deref()));
     if let Some(why) = own_obstacle.filter(|_| is_annotated(spec)) {
         let message = format!("Its clients are not steered round a failing backend, since {why}.");
-        wrong.push(annotations.notice("BackendsLeftAlone", "", message));
+        wrong.push(annotations.kube_event("BackendsLeftAlone", "", message));
     }
     let left_alone = node
         .obstacle

@@ -213,6 +213,7 @@ impl<'a> Bench<'a> {
             timed_connect(&socket, target(side, random.u16(..count)), Err(Errno::ECONNREFUSED))
         });
         assert_eq!(agent.metric("breaker_rejections_total", &[]), (CALLS * self.rounds) as f64);
+        agent.cli(&["reset", "web"]);
         sh("nft delete table ip peer");
         let what = format!("Refused `connect()`, with {count} open");
         report.compare(&what, "µs", ours, ("nftables", theirs), Target::Ratio(most));

@@ -11,7 +11,7 @@ use super::limits;
 const PREFIX: &str = "breaker-agent-";
 
 #[derive(Debug)]
-pub struct Scratch {
+pub struct TemporaryCgroup {
     path: PathBuf,
     /// Where the processes go that are left in it at the end.
     pub home: PathBuf,
@@ -19,7 +19,7 @@ pub struct Scratch {
     _claim: File,
 }
 
-impl Scratch {
+impl TemporaryCgroup {
     pub fn under(parent: &Path) -> io::Result<Self> {
         sweep(parent);
         loop {
@@ -46,7 +46,7 @@ impl Scratch {
     }
 }
 
-impl Drop for Scratch {
+impl Drop for TemporaryCgroup {
     /// Daemons that the job started live on, in the cgroup that they would have had without us.
     fn drop(&mut self) {
         let parent = self.path.parent().unwrap_or(&self.home);

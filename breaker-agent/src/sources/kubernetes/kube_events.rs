@@ -1,4 +1,4 @@
-//! Writes notices as Kubernetes Events, at a bounded rate.
+//! Writes Kubernetes Events, at a bounded rate.
 //!
 //! An Event's name follows from what it is about, and each write is a server-side apply. So a repeat
 //! updates the one Event, also from another node or after a restart, and nothing has to be read.
@@ -20,7 +20,7 @@ use tokio::{
 
 use super::cluster::Cluster;
 use crate::{
-    event::{Event, Notice},
+    event::{Event, KubeEvent},
     snapshot::Part,
 };
 
@@ -40,8 +40,8 @@ const MAX_MESSAGE_CHARS: usize = 1_000;
 
 pub async fn write(
     cluster: &Cluster,
-    refusals: mpsc::Receiver<Notice>,
-    complaints: mpsc::Receiver<Notice>,
+    refusals: mpsc::Receiver<KubeEvent>,
+    complaints: mpsc::Receiver<KubeEvent>,
 ) {
     tokio::join!(
         write_all(cluster, refusals, BURST),
@@ -57,13 +57,13 @@ struct Written {
     quiet: Duration,
 }
 
-async fn write_all(cluster: &Cluster, mut notices: mpsc::Receiver<Notice>, burst: u32) {
+async fn write_all(cluster: &Cluster, mut kube_events: mpsc::Receiver<KubeEvent>, burst: u32) {
     let mut written = HashMap::<String, Written>::new();
     // When the whole burst will be available again.
     let mut refilled = Instant::now();
-    while let Some(notice) = notices.recv().await {
+    while let Some(kube_event) = kube_events.recv().await {
         written.retain(|_, it| it.last.elapsed() < EVENT_TTL);
-        let name = name_of(&notice);
+        let name = name_of(&kube_event);
         let first = || Written {
             first: Timestamp::now(),
             count: 0,
@@ -79,7 +79,7 @@ async fn write_all(cluster: &Cluster, mut notices: mpsc::Receiver<Notice>, burst
         let debt = refilled.duration_since(Instant::now()).saturating_sub(SPACING * burst);
         sleep_until(Instant::now() + debt).await;
         (event.last, event.quiet) = (Instant::now(), (event.quiet * 2).clamp(REPEAT.0, REPEAT.1));
-        let trouble = match apply(cluster, &name, &notice, event).await {
+        let trouble = match apply(cluster, &name, &kube_event, event).await {
             // The namespace is being deleted, or is gone.
             Err(kube::Error::Api(status))
                 if status.code == 404 || status.message.contains("being terminated") =>
@@ -92,25 +92,25 @@ async fn write_all(cluster: &Cluster, mut notices: mpsc::Receiver<Notice>, burst
     }
 }
 
-fn name_of(Notice { uid, reason, about, .. }: &Notice) -> String {
+fn name_of(KubeEvent { uid, reason, about, .. }: &KubeEvent) -> String {
     format!("breaker-agent.{:016x}", FxBuildHasher.hash_one((uid, reason, about)))
 }
 
 async fn apply(
     cluster: &Cluster,
     name: &str,
-    notice: &Notice,
+    kube_event: &KubeEvent,
     written: &Written,
 ) -> kube::Result<()> {
-    let (namespace, object) = notice.object.split_once('/').unwrap_or_default();
+    let (namespace, object) = kube_event.object.split_once('/').unwrap_or_default();
     let event = json!({
         "apiVersion": "v1",
         "kind": "Event",
         "metadata": {"name": name},
-        "involvedObject": {"apiVersion": "v1", "kind": notice.kind, "namespace": namespace, "name": object, "uid": notice.uid},
+        "involvedObject": {"apiVersion": "v1", "kind": kube_event.kind, "namespace": namespace, "name": object, "uid": kube_event.uid},
         "type": "Warning",
-        "reason": notice.reason,
-        "message": notice.message.chars().take(MAX_MESSAGE_CHARS).collect::<String>(),
+        "reason": kube_event.reason,
+        "message": kube_event.message.chars().take(MAX_MESSAGE_CHARS).collect::<String>(),
         "source": {"component": "breaker-agent", "host": cluster.node},
         "firstTimestamp": written.first,
         "lastTimestamp": Timestamp::now(),
