@@ -98,6 +98,7 @@ fn add<K>(
         return false;
     }
     vitals.callers_noted += 1;
+    #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would be on the stack")]
     let is_new = map.insert(key, &BLANK, BPF_NOEXIST.into()).is_ok();
     let Some(record) = map.get_ptr_mut(key) else { return false };
     // SAFETY: as above.

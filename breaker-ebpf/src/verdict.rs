@@ -53,8 +53,8 @@ impl Rules {
     #[inline(always)]
     pub fn generation(&self, key: &Key) -> u64 {
         // Plain reads become one through a chosen pointer, which Linux 6.1 rejects without CAP_PERFMON.
-        // SAFETY: a reference is valid and aligned.
         let read = |rule: &Rule| {
+            // SAFETY: a reference is valid and aligned.
             u64::from(unsafe { core::ptr::read_volatile(&raw const rule.generation) })
         };
         let (shared, own) = (read(self.shared), read(self.own));
