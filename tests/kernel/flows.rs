@@ -41,9 +41,9 @@ fn pooled(lab: &Lab, target: &str) -> TcpStream {
 
 /// A guarded process that waits for one byte from `stream`, and prints it or the error.
 fn wait_on(lab: &Lab, stream: &TcpStream) -> Process {
-    let mut head = lab.guarded("head");
-    head.arg("-c1").stdin(OwnedFd::from(stream.try_clone().unwrap()));
-    Process::spawn(head.stdout(Stdio::piped()).stderr(Stdio::piped()))
+    let mut dd = lab.guarded("dd");
+    dd.args(["bs=1", "count=1", "status=none"]).stdin(OwnedFd::from(stream.try_clone().unwrap()));
+    Process::spawn(dd.stdout(Stdio::piped()).stderr(Stdio::piped()))
 }
 
 /// A guarded process that has `stream` open, and does not wait on it.

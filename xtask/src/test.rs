@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// The tests mostly wait for timers, so more of them can run than there are cores.
-const THREADS: &str = "6";
+const THREADS: &str = "8";
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -71,7 +71,8 @@ impl Dialer {
                     sleep(gap.min(left.ok_or(io::Error::from_raw_os_error(ETIMEDOUT))?)).await;
                     gap = (gap * 2).min(LOOK_AGAIN.1);
                 }
-                Ok(())
+                // Linux 5.10 counts a reset as dropped too, once it has acted on it.
+                copy.take_error()?.map_or(Ok(()), Err)
             };
             tokio::select! {
                 biased;
