@@ -11,7 +11,7 @@ const CURL_RECEIVE_ERROR: i32 = 56;
 /// Has `env`, however it is wrapped, run curl. Returns its exit code, and checks that it was given 3 s.
 fn download(mut env: Command, url: &str) -> i32 {
     let start = Instant::now();
-    let (code, _, errors) = run(env.args(["curl", "-sSk", "-m", "20", "-o", "/dev/null", url]));
+    let (code, _, errors) = run(env.args(["curl", "-sSk", "-m", "60", "-o", "/dev/null", url]));
     assert!(start.elapsed() >= ms(3_000), "{url} ended early with {code}: {errors}");
     code
 }

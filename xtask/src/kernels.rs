@@ -84,7 +84,7 @@ const SUITES: [&str; 20] = [
     "stalls::a_connection_that_answers",
     "flows::a_download_whose",
     "flows::a_write_on_a_pooled",
-    "max_wait::a_limit_for_one_host",
+    "max_wait::the_key_ends",
     "recovery::a_listed_upstream_is",
     "silence::a_postgresql",
     "learnt_names::a_hostile",
