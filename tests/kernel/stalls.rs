@@ -48,13 +48,16 @@ fn client(lab: &Lab, target: &str, script: &str) -> Process {
 fn a_stalled_write_trips_the_address_and_ends_with_etimedout() {
     for target in [A, "[2001:db8::1]:80"] {
         let lab = Lab::new();
-        let (_server, agent) = (Echo::start(target), lab.agent(&discovering(POLICY, "")));
+        // The limit leaves the agent's first dial, of almost 3 s, the time to fail before the cut.
+        let config =
+            discovering("stall_timeout = 8\nconnect_timeout = 1\nreset_timeout = 3600", "");
+        let (_server, agent) = (Echo::start(target), lab.agent(&config));
         let mut stream = used_connection(&lab, target);
         lab.black_hole(target);
         let start = Instant::now();
         stream.write_all(b"2").unwrap();
         assert_eq!(echoed(&mut stream), Err(ErrorKind::TimedOut));
-        assert!(start.elapsed() >= LIMIT);
+        assert!(start.elapsed() >= Duration::from_secs(8));
         assert_eq!(lab.dial(target), Dial::Refused);
         assert_contains!(agent.address(target)["reason"], "a connection stalled for");
         assert_eq!(agent.metric("breaker_freed_total", &[]), 1.0);
