@@ -10,6 +10,7 @@ mod lint;
 mod machine;
 mod passed;
 mod portable;
+mod profile;
 mod qemu;
 mod sbom;
 mod setup;
@@ -99,7 +100,8 @@ fn main() -> Result<()> {
                     setup::LAB,
                     setup::CLIENTS,
                     &["default-jdk-headless", "golang-go", "postgresql"],
-                    &["haproxy", "nghttp2-client", "nghttp2-server", "wrk"],
+                    setup::LOAD,
+                    &["haproxy"],
                 ]
                 .concat(),
             )?;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use xshell::{Cmd, Shell, cmd};
 
-use crate::{ebpf, setup, target_dir};
+use crate::{ebpf, profile, setup, target_dir};
 
 /// That of RHEL 8 and Debian 10, and older than Ubuntu 20.04's.
 pub const GLIBC: &str = "2.28";
@@ -46,11 +46,22 @@ impl Architecture {
     }
 }
 
-/// The binary that a release ships.
+/// The binary that a release ships. Only one that can run on this machine can be trained.
 pub fn agent(sh: &Shell, architecture: Architecture) -> Result<PathBuf> {
     ebpf::refresh(sh)?;
-    cargo(sh, architecture)?.args(["--profile", PROFILE, "--package", "breaker-agent"]).run()?;
-    Ok(target_dir().join(architecture.triple()).join(PROFILE).join("breaker-agent"))
+    let build = |target: &Path, flag: &str| {
+        cargo(sh, architecture)?
+            .args(["--profile", PROFILE, "--package", "breaker-agent"])
+            .env("CARGO_TARGET_DIR", target)
+            .env("CARGO_ENCODED_RUSTFLAGS", flag)
+            .run()?;
+        Ok(target.join(architecture.triple()).join(PROFILE).join("breaker-agent"))
+    };
+    if architecture == Architecture::HOST {
+        profile::optimised(sh, build)
+    } else {
+        build(&target_dir(), "")
+    }
 }
 
 /// `cargo build`, for that architecture.

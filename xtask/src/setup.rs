@@ -12,6 +12,8 @@ use xshell::{Cmd, PushEnv, Shell, cmd};
 /// What every test on the real kernel needs.
 pub const LAB: &[&str] = &["curl", "iproute2", "nftables", "sudo", "util-linux"];
 pub const CLIENTS: &[&str] = &["git", "nginx-light", "npm", "python3-pip"];
+/// The servers behind the proxy, and the programs that put it under load.
+pub const LOAD: &[&str] = &["nghttp2-client", "nghttp2-server", "nginx-light", "wrk"];
 
 /// Debian's package, and a program that shows that it or an equal is installed.
 const PROGRAMS: &[(&str, &str)] = &[

@@ -14,6 +14,8 @@ enum Program {
     Demo,
     Bench(bench::Options),
     Soak(soak::Options),
+    /// Gives an instrumented agent the work that a release is optimised for
+    Train,
     #[command(hide = true)]
     Sockets,
     /// Fails unless this many blocking clients all connect
@@ -35,6 +37,7 @@ fn main() {
         Program::Demo => demo::run(),
         Program::Bench(options) => bench::run(&options),
         Program::Soak(options) => soak::run(&options),
+        Program::Train => bench::train(),
         Program::Sockets => Sockets::serve(),
         Program::Hold { target, count } => bench::hold(target, count),
         Program::Crowd { target, size } => {

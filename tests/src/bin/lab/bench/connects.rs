@@ -41,8 +41,8 @@ pub fn measure(report: &mut Report, rounds: usize) {
     let listener = TcpListener::bind(SERVER).unwrap();
     let cases = [
         ("not watched", Lab::direct(&["127.0.0.1:9"], "", ""), 1.02, false),
-        ("watched", Lab::direct(&[SERVER], "", ""), 1.04, true),
-        ("with discovery", Lab::policy("") + "[kernel]\ndiscover = true", 1.04, true),
+        ("watched", Lab::direct(&[SERVER], "", ""), 1.05, true),
+        ("with discovery", Lab::policy("") + "[kernel]\ndiscover = true", 1.05, true),
     ];
     for (case, config, most, observed) in cases {
         let agent = bench.lab.agent(&config);

@@ -9,19 +9,35 @@ use super::{
     peers::{Ports, Route},
 };
 
-/// The load and the origins share the first CPU, so that the proxy has the second to itself.
+/// The load and the origins share the first CPU, so that the proxies have the second to themselves.
 pub const LOAD_CPU: &str = "0";
 pub const PROXY_CPU: &str = "1";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Load {
-    /// A second of requests, on 64 connections that are kept alive.
-    Requests(Route),
-    /// The same, with a new connection for each.
-    Connections(Route),
-    /// 10,000 unary gRPC calls, on 8 connections with 8 streams each.
-    Calls(Route),
+    Requests(Route, Requests),
+    /// 20,000 unary gRPC calls with a message of so many bytes, on 8 connections with 8 streams each.
+    Calls(usize),
     Download(Route),
+}
+
+/// HTTP/1 requests, as fast as they are answered.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Requests {
+    pub connections: u16,
+    pub seconds: u8,
+    /// Besides `Host`.
+    pub headers: &'static [&'static str],
+    /// The bytes in a POST's body, or 0 for a GET.
+    pub upload: usize,
+    /// The size of the file that is asked for. Without one the origin sends 1 KiB from memory.
+    pub file: Option<usize>,
+}
+
+impl Requests {
+    pub const BARE: Self =
+        Self { connections: 64, seconds: 2, headers: &[], upload: 0, file: None };
+    pub const ON_NEW_CONNECTIONS: Self = Self { headers: &["Connection: close"], ..Self::BARE };
 }
 
 pub struct Run {
@@ -42,10 +58,12 @@ fn pinned(program: &str) -> Command {
 }
 
 impl Load {
+    pub const PLAIN: Self = Self::Requests(Route::Plain, Requests::BARE);
+
     /// The same load, past HTTP.
     pub fn relayed(self) -> Option<Self> {
         match self {
-            Self::Requests(Route::Plain) => Some(Self::Requests(Route::Relay)),
+            Self::PLAIN => Some(Self::Requests(Route::Relay, Requests::BARE)),
             Self::Download(Route::Plain) => Some(Self::Download(Route::Relay)),
             _ => None,
         }
@@ -55,9 +73,10 @@ impl Load {
         let url = |route| format!("http://{}/", ports.of(route));
         let before = proxy.cpu_time();
         let (count, p99) = match self {
-            Self::Requests(route) => wrk(lab, &[&url(route)], route == Route::Dead),
-            Self::Connections(route) => wrk(lab, &["-H", "Connection: close", &url(route)], false),
-            Self::Calls(route) => (h2load(lab, &url(route)), None),
+            Self::Requests(route, requests) => {
+                wrk(lab, &url(route), requests, route == Route::Dead)
+            }
+            Self::Calls(size) => (h2load(lab, &url(Route::Grpc), size), None),
             Self::Download(route) => {
                 let mut curl = pinned("curl");
                 curl.args(["-s", "--noproxy", "*", "-o", "/dev/null", "-w", "%{size_download}"]);
@@ -70,14 +89,23 @@ impl Load {
 }
 
 /// The count of requests, which must all succeed or all be rejected, and their p99.
-fn wrk(lab: &Lab, arguments: &[&str], rejected: bool) -> (f64, Option<f64>) {
-    let script = "function done(all, latency)
-        local e = all.errors
-        print(all.requests, e.status, e.connect + e.read + e.write + e.timeout, latency:percentile(99))
-      end";
+fn wrk(lab: &Lab, url: &str, requests: Requests, rejected: bool) -> (f64, Option<f64>) {
+    let Requests { connections, seconds, headers, upload, file } = requests;
+    let script = format!(
+        "if {upload} > 0 then wrk.method, wrk.body = 'POST', string.rep('x', {upload}) end
+         function done(all, latency)
+           local e = all.errors
+           print(all.requests, e.status, e.connect + e.read + e.write + e.timeout, latency:percentile(99))
+         end"
+    );
+    // Several runs share a lab, so each has a script of its own.
+    let script_file = tempfile::NamedTempFile::new_in(lab.path("")).unwrap();
+    std::fs::write(&script_file, script).unwrap();
     let mut wrk = pinned("wrk");
-    wrk.args(["-t1", "-c64", "-d1s", "-s"]).arg(lab.write("summary.lua", script));
-    let output = succeed(wrk.args(arguments));
+    wrk.args(["-t1", "--timeout=20s", &format!("-c{connections}"), &format!("-d{seconds}s")]);
+    wrk.args(headers.iter().flat_map(|header| ["-H", header])).arg("-s").arg(script_file.path());
+    let path = file.map(|size| origins::file(lab, size)).unwrap_or_default();
+    let output = succeed(wrk.arg(format!("{url}{path}")));
     let numbers = output.lines().last().unwrap().split('\t').map(|word| word.parse().unwrap());
     let [requests, refused, errors, p99]: [f64; 4] =
         numbers.collect::<Vec<_>>().try_into().unwrap();
@@ -87,14 +115,15 @@ fn wrk(lab: &Lab, arguments: &[&str], rejected: bool) -> (f64, Option<f64>) {
 
 /// The count of calls, which must all succeed. They are counted and not timed, since a call that is
 /// cancelled at the end of a round would be another kind of work.
-fn h2load(lab: &Lab, url: &str) -> f64 {
-    const CALLS: u32 = 10_000;
+fn h2load(lab: &Lab, url: &str, size: usize) -> f64 {
+    const CALLS: usize = 20_000;
+    let method = origins::method(lab, size);
     let mut h2load = pinned("h2load");
     h2load.args(["-c8", "-m8", "-H", "content-type: application/grpc", "-H", "te: trailers"]);
-    h2load.arg(format!("-n{CALLS}")).arg("-d").arg(origins::message(lab));
-    let output = succeed(h2load.arg(format!("{url}echo.Echo/Say.grpc")));
+    h2load.arg(format!("-n{CALLS}")).arg("-d").arg(lab.path("www").join(&method));
+    let output = succeed(h2load.arg(format!("{url}{method}")));
     // An error in gRPC has the status 200 too, but no message.
-    let data = format!("({}) data", CALLS * 1029);
+    let data = format!("({}) data", CALLS * (5 + size));
     assert!(output.contains(&format!(" {CALLS} succeeded")) && output.contains(&data), "{output}");
-    CALLS.into()
+    CALLS as f64
 }

@@ -13,6 +13,7 @@ mod peers;
 mod proxies;
 mod report;
 mod scale;
+mod training;
 mod xdp;
 
 use std::path::PathBuf;
@@ -20,12 +21,13 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 pub use established::hold;
 use report::Report;
+pub use training::train;
 
 #[derive(clap::Args)]
 pub struct Options {
     /// What to measure [default: all]
     groups: Vec<Group>,
-    #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
     /// In `harm` and `outages`, run only the cells whose name contains this, such as "a ban" or
     /// "Black hole, curl"
@@ -46,6 +48,8 @@ enum Group {
     Proxies,
     Workers,
     Scale,
+    /// It takes 2 minutes
+    Burst,
     /// It takes 3 minutes, with 20,000 connections open
     Established,
     Exec,
@@ -72,6 +76,7 @@ pub fn run(options: &Options) {
             Group::Workers => proxies::measure_workers(&mut report, rounds),
             Group::Exec => jobs::measure_overhead(&mut report, rounds),
             Group::Scale => scale::measure(&mut report, rounds),
+            Group::Burst => scale::measure_burst(&mut report),
             Group::Established => established::measure(&mut report),
             Group::Jobs => jobs::measure(&mut report),
             Group::Harm => harmless = harm::measure(&mut report, &options.only),

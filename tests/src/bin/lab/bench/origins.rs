@@ -1,6 +1,6 @@
 //! The servers behind the proxies: nginx with and without TLS, and nghttpd for gRPC.
 
-use std::{fs::File, path::PathBuf};
+use std::{fs::File, path::PathBuf, sync::Mutex};
 
 use breaker_tests::{Authority, Lab, Process};
 
@@ -18,12 +18,29 @@ pub fn authority(lab: &Lab) -> PathBuf {
     lab.path("authority.pem")
 }
 
-/// A gRPC message of 1 KiB, which is both the request and the answer.
-pub fn message(lab: &Lab) -> PathBuf {
-    lab.path("www/echo.Echo/Say.grpc")
+/// The path of a file of `size` bytes.
+pub fn file(lab: &Lab, size: usize) -> String {
+    publish(lab, format!("files/{size}"), &vec![b'x'; size])
 }
 
-/// `/big` has 1 GiB, and any other path 1 KiB.
+/// The path of a gRPC method. Its file holds a message of `size` bytes, which is both the request
+/// and the answer.
+pub fn method(lab: &Lab, size: usize) -> String {
+    let message = [&[0][..], &(size as u32).to_be_bytes(), &vec![b'x'; size]].concat();
+    publish(lab, format!("echo.Echo/Say{size}.grpc"), &message)
+}
+
+/// A file is written only once, since another run may be reading it.
+fn publish(lab: &Lab, path: String, content: &[u8]) -> String {
+    static WRITING: Mutex<()> = Mutex::new(());
+    let (_turn, name) = (WRITING.lock().unwrap(), format!("www/{path}"));
+    if !lab.path(&name).exists() {
+        lab.write(&name, content);
+    }
+    path
+}
+
+/// `/big` has 1 GiB, and any path that is no [`file`] has 1 KiB.
 pub fn http(lab: &Lab) -> Process {
     File::create(lab.write("www/big", "")).unwrap().set_len(GIB).unwrap();
     let issuer = Authority::new();
@@ -34,7 +51,7 @@ pub fn http(lab: &Lab) -> Process {
     let server = format!(
         "server {{ listen {PLAIN}; listen {TLS} ssl; ssl_certificate {pem:?}; ssl_certificate_key {pem:?};
            ssl_protocols TLSv1.3; ssl_conf_command Ciphersuites TLS_AES_128_GCM_SHA256;
-           location = /big {{ root {root:?}; }} location / {{ return 200 {}; }} }}",
+           root {root:?}; location = /big {{}} location /files/ {{}} location / {{ return 200 {}; }} }}",
         "x".repeat(1024)
     );
     let origin = lab.nginx(PLAIN, &server);
@@ -43,7 +60,6 @@ pub fn http(lab: &Lab) -> Process {
 }
 
 pub fn grpc(lab: &Lab) -> Process {
-    lab.write("www/echo.Echo/Say.grpc", [&[0, 0, 0, 4, 0][..], &[b'x'; 1024]].concat());
     let (host, port) = GRPC.split_once(':').unwrap();
     let mut command = Lab::command_in(&lab.cgroup, "nghttpd");
     command.args(["--no-tls", "--no-content-length", "--trailer", "grpc-status: 0"]);

@@ -103,11 +103,24 @@ impl Report {
     ) {
         let (_, ours) = sides.remove(0);
         let better = sides.remove(usize::from(median(&sides[1].1) < median(&sides[0].1)));
+        self.compare_all(what, unit, ours, better, sides, target);
+    }
+
+    /// The target applies to `beside`, and the `others` get only a ratio.
+    pub fn compare_all(
+        &mut self,
+        what: &str,
+        unit: &'static str,
+        ours: Rounds,
+        beside: (&str, Rounds),
+        others: Vec<(&str, Rounds)>,
+        target: Target,
+    ) {
         let to = |(name, theirs): &(&str, Rounds)| {
             format!("{name} {}", number(median(&ratios(&ours, theirs))))
         };
-        let others = sides.iter().map(to).collect();
-        self.compare(what, unit, ours, better, target);
+        let others = others.iter().map(to).collect();
+        self.compare(what, unit, ours, beside, target);
         self.0.last_mut().unwrap().others = others;
     }
 

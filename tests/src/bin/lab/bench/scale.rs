@@ -1,9 +1,11 @@
-//! What the agent costs with 10,000 endpoints, beside 1,000.
+//! What the agent costs with 10,000 endpoints, beside 1,000, and what it keeps after a burst.
+
+use std::{thread, time::Duration};
 
 use breaker_tests::{Agent, Lab, get};
 
 use super::{
-    load::Load,
+    load::{Load, Requests},
     origins,
     peers::{self, Ports, Route},
     proxies::MIB,
@@ -41,12 +43,12 @@ fn figures(lab: &Lab, count: u16) -> [f64; FIGURES.len()] {
     let reloaded = cpu();
     assert_eq!(get(Agent::ADMIN, "/metrics").status, 200);
     let scraped = cpu();
-    let request = Load::Requests(Route::Plain).run(lab, &agent.process, PORTS).cpu;
+    let request = Load::PLAIN.run(lab, &agent.process, PORTS).cpu;
     [started, reloaded - started, scraped - reloaded, agent.peak_memory() as f64 / MIB, request]
 }
 
 /// Half are the fallback of the upstream that takes the load, and half are upstreams of their own.
-fn endpoints(count: u16) -> String {
+pub fn endpoints(count: u16) -> String {
     let urls = |host| (0..count / 2).map(move |index| format!("http://{host}:{}", 1000 + index));
     let others = urls("192.0.2.8")
         .enumerate()
@@ -56,4 +58,40 @@ fn endpoints(count: u16) -> String {
         urls("192.0.2.7").collect::<Vec<_>>(),
         others.collect::<String>()
     )
+}
+
+/// A thousand clients fetch large files while the config is reloaded, with a new endpoint each time.
+pub fn measure_burst(report: &mut Report) {
+    const RELOADS: u16 = 359;
+    let lab = Lab::new();
+    let _origin = origins::http(&lab);
+    let agent = peers::agent(&lab, PORTS, 1, "");
+    let size = |field| agent.process.status_field(field) as f64 / 1024.0;
+    Load::PLAIN.run(&lab, &agent.process, PORTS);
+    let before = size("VmRSS");
+    let burst = Requests { connections: 1_000, seconds: 10, file: Some(1 << 20), ..Requests::BARE };
+    thread::scope(|scope| {
+        scope.spawn(|| Load::Requests(Route::Plain, burst).run(&lab, &agent.process, PORTS));
+        for turn in 0..RELOADS {
+            let fallback = format!("fallback = ['http://192.0.2.7:{}']\n", 1000 + turn);
+            agent.reload(&peers::agent_config(&lab, PORTS, &fallback));
+        }
+    });
+    let peak = size("VmHWM");
+    thread::sleep(Duration::from_secs(60));
+    let what = format!("A burst with {RELOADS} reloads: memory");
+    report.compare(
+        &format!("{what} at its peak"),
+        "MiB",
+        vec![peak],
+        ("before", vec![before]),
+        Target::None,
+    );
+    let kept = vec![size("VmRSS") - before];
+    report.alone(
+        &format!("{what} that is still held a minute later"),
+        "MiB",
+        kept,
+        Target::AtMost(10.0),
+    );
 }
