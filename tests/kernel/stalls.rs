@@ -92,7 +92,7 @@ fn a_write_outlasts_an_outage_that_trips_the_address_but_is_shorter_than_the_lim
     agent.await_address(A, "open");
     // By now its retransmission at 7 s has been put off.
     sleep(ms(3_000));
-    assert_eq!(options(&stream), before);
+    until("the timeout that set its timer is gone", || options(&stream) == before);
     lab.heal(A);
     assert_eq!((echoed(&mut stream), options(&stream)), (Ok(b'2'), before));
 }
@@ -187,7 +187,7 @@ fn readers_are_freed_however_they_wait_and_an_idle_or_paused_client_is_not() {
     let mut idle = client(&lab, A, "read; cat <&3");
     let mut paused = client(&lab, A, "echo -n unread, >&3; read; cat <&3");
     until("all have connected", || server.connections() == 5);
-    sleep(ms(300));
+    server.await_echoes(2);
     lab.black_hole(A);
     readers.iter_mut().for_each(|it| assert_contains!(it.finish(), "Connection timed out"));
     until("the three are counted", || agent.address(A)["freed"] == 3);
@@ -238,9 +238,8 @@ fn a_download_from_an_unlisted_server_that_has_vanished_is_freed() {
     let agent = lab.agent_with(&config, Launch::Root, |_| {});
     let server = Echo::start(A);
     let mut curl = Process::captured(lab.guarded("curl").args(["-sS", "--http0.9", A]));
-    until("curl has connected", || server.connections() == 1);
-    // By then it has sent its request, and only reads.
-    std::thread::sleep(ms(1_000));
+    // From then on curl only reads.
+    server.await_echoes(1);
     lab.black_hole(A);
     // Under emulation a scan of the sockets is slow, so the agent makes few.
     until_within(PATIENCE * 4, "curl has ended", || curl.has_ended());

@@ -77,6 +77,7 @@ fn one_lost_syn_sends_nobody_to_an_endpoint_that_is_dead() {
     let (_server, agent) = (Server::start(A), lab.agent(&steering(&[A, B, C], "", &[])));
     lab.black_hole(B);
     lab.fail(A, 1);
+    // This is the time in which a wrong rule would be made.
     sleep(ms(500));
     assert!(agent.address(A)["steered_to"].is_null());
     lab.heal(A);

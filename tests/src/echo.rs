@@ -5,16 +5,17 @@ use std::{
     net::{TcpListener, TcpStream},
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     },
     thread::{sleep, spawn},
 };
 
-use crate::ms;
+use crate::{lab::sockets_in_lab, ms, until};
 
 #[derive(Default)]
 struct State {
     frozen: AtomicBool,
+    echoes: AtomicUsize,
     connections: Mutex<Vec<TcpStream>>,
 }
 
@@ -36,6 +37,7 @@ impl Echo {
                             sleep(ms(10));
                         }
                         _ = stream.write_all(&buffer[..length]);
+                        state.echoes.fetch_add(1, SeqCst);
                     }
                 });
             }
@@ -50,6 +52,16 @@ impl Echo {
 
     pub fn connections(&self) -> usize {
         self.0.connections.lock().unwrap().len()
+    }
+
+    /// Returns once `count` messages have been sent back, and no packet of the lab waits for its
+    /// acknowledgement.
+    #[track_caller]
+    pub fn await_echoes(&self, count: usize) {
+        until("the messages are echoed and acknowledged", || {
+            self.0.echoes.load(SeqCst) >= count
+                && sockets_in_lab().iter().all(|socket| socket.unacknowledged == 0)
+        });
     }
 
     /// Sends `text` unasked to every client, and then ends their connections.

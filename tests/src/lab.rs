@@ -206,10 +206,8 @@ impl Lab {
 
     /// Returns once some client in the lab has sent a SYN that is not answered yet.
     pub fn await_waiting_handshake(&self) {
-        const SYN_SENT: &str = "02";
         crate::until("a handshake waits", || {
-            let sockets = fs::read_to_string("/proc/thread-self/net/tcp").unwrap();
-            sockets.lines().any(|line| line.split_whitespace().nth(3) == Some(SYN_SENT))
+            sockets_in_lab().iter().any(|socket| socket.is_connecting)
         });
     }
 
@@ -275,6 +273,23 @@ fn remove_cgroup(path: &Path) -> io::Result<()> {
         remove_cgroup(&entry.path())?;
     }
     fs::remove_dir(path)
+}
+
+/// One line of the kernel's list of TCP sockets.
+pub(crate) struct Listed {
+    pub is_connecting: bool,
+    pub unacknowledged: u32,
+}
+
+/// The IPv4 sockets of the lab that this thread is in.
+pub(crate) fn sockets_in_lab() -> Vec<Listed> {
+    const SYN_SENT: &str = "02";
+    let parse = |line: &str| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        let unacknowledged = u32::from_str_radix(&fields[4][..8], 16).unwrap();
+        Listed { is_connecting: fields[3] == SYN_SENT, unacknowledged }
+    };
+    fs::read_to_string("/proc/thread-self/net/tcp").unwrap().lines().skip(1).map(parse).collect()
 }
 
 fn table_for(target: &str) -> String {
