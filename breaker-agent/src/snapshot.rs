@@ -299,6 +299,12 @@ impl Snapshot {
             .unwrap_or_default()
     }
 
+    /// The name of the upstream that the address is counted under, if it is listed.
+    pub fn upstream_at(&self, at: SocketAddr) -> Option<String> {
+        let endpoint = self.catalog.owner(self.tables.endpoints_at(at))?;
+        Some(self.catalog.upstream(endpoint.upstream_id)?.config.name.clone())
+    }
+
     pub fn names_of(&self, at: SocketAddr) -> Vec<String> {
         self.directory.names_of(at.ip(), &self.tables)
     }

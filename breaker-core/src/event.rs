@@ -35,7 +35,8 @@ pub enum Event {
     Checked {
         check: Check,
         from: Scope,
-        endings: Vec<(SocketAddr, Ending)>,
+        /// `None` if it could not be dialled.
+        ending: Option<Ending>,
         took: Duration,
     },
     /// A handshake is a trial that has just begun, or has had to send its SYN again.

@@ -21,7 +21,6 @@ pub struct Explanation {
     pub would_stop: u64,
     pub steered: u64,
     pub freed: u64,
-    #[serde(default)]
     pub down: Vec<Outage>,
     pub circuits: Vec<Explained>,
     pub callers: Vec<Caller>,

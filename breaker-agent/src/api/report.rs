@@ -21,7 +21,6 @@ pub struct Report {
     pub now: String,
     /// The worst of the rows'.
     pub verdict: Verdict,
-    #[serde(default)]
     pub summary: String,
     /// The listed upstreams, and then the Services and the outside hosts, each by name.
     pub upstreams: Vec<Safety>,
@@ -29,7 +28,6 @@ pub struct Report {
 
 /// What enforcing would have done to the calls to one upstream, Service or host.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Safety {
     pub name: String,
     pub kind: Callee,
@@ -143,7 +141,7 @@ impl Safety {
         self.outages += other.outages;
         self.stopped += other.stopped;
         self.held += other.held;
-        // An agent of an earlier release sends only the totals.
+
         self.would_stop += other.would_stop;
         self.succeeded += other.succeeded;
         self.unseen += other.unseen;
@@ -227,13 +225,11 @@ impl Safety {
             };
             (effect.calls, done)
         });
-        let totals_only = (self.remedies.is_empty() && self.would_stop > 0)
-            .then_some((self.would_stop, "stopped"));
         let phrase = |(index, (calls, done))| match index {
             0 => format!("{} would have been {done}", count(calls, "call")),
             _ => format!("{calls} {done}"),
         };
-        parts.chain(totals_only).enumerate().map(phrase).collect::<Vec<_>>().join(", ")
+        parts.enumerate().map(phrase).collect::<Vec<_>>().join(", ")
     }
 
     /// What to change about the remedy that would have done the most harm.

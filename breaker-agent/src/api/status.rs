@@ -33,7 +33,6 @@ pub struct Status {
     /// Whether the admin port takes commands, given the token.
     pub http_control: bool,
     /// One for each outage, however many circuits it has opened. The oldest comes first.
-    #[serde(default)]
     pub down: Vec<Outage>,
     pub upstreams: Vec<Upstream>,
     pub discovered: Vec<Address>,
@@ -54,9 +53,7 @@ pub struct Upstream {
     pub rejected: u64,
     pub would_reject: u64,
     /// The same with the connections that the kernel has refused, or would have.
-    #[serde(default)]
     pub stopped: u64,
-    #[serde(default)]
     pub would_stop: u64,
     pub mode: Mode,
     pub safety: Safety,
@@ -123,7 +120,6 @@ pub struct Address {
     /// Whether the kernel refuses it now, for its own circuit or on behalf of its endpoints.
     pub refusing: bool,
     /// Its circuit has tripped, but so long ago that every caller is let by as a trial.
-    #[serde(default)]
     pub stale: bool,
     /// Whether its callers may be stopped, or are only observed.
     pub enforced: bool,

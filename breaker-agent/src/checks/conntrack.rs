@@ -12,10 +12,12 @@ use std::{
 };
 
 use nix::libc::{
-    AF_INET, AF_INET6, AF_NETLINK, IPPROTO_TCP, NETLINK_NETFILTER, NLA_F_NESTED, NLA_TYPE_MASK,
-    NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REQUEST, NLMSG_ERROR,
+    AF_INET, AF_INET6, AF_NETLINK, IPPROTO_TCP, NETLINK_NETFILTER, NLM_F_ACK, NLM_F_CREATE,
+    NLM_F_EXCL, NLMSG_ERROR,
 };
 use socket2::{Socket, Type};
+
+use crate::net::netlink::{self, HEADER, attribute, find, nested};
 
 const NEW: u16 = 0x100;
 const GET: u16 = 0x101;
@@ -38,8 +40,8 @@ const SYN_RECEIVED: u8 = 2;
 const DESTINATION_NAT: u32 = 1 << 5;
 /// The kernel's own time for an entry whose SYN has had no answer, in seconds.
 const SYN_SENT_TIMEOUT: u32 = 120;
-/// `struct nlmsghdr`, and `struct nfgenmsg` after it.
-const HEADERS: (usize, usize) = (16, 4);
+/// The size of `struct nfgenmsg`, which comes before the attributes.
+const MESSAGE: usize = 4;
 
 /// A TCP connection as its client sees it.
 #[derive(Clone, Copy, Debug)]
@@ -109,37 +111,20 @@ impl Conntrack {
     fn ask(&self, kind: u16, flags: i32, flow: Flow, more: &[u8]) -> io::Result<Vec<u8>> {
         let family = if flow.server.is_ipv4() { AF_INET } else { AF_INET6 };
         let original = tuple(TUPLE_ORIGINAL, flow.client, flow.server);
-        let length = HEADERS.0 + HEADERS.1 + original.len() + more.len();
-        let request = [
-            &(length as u32).to_ne_bytes()[..],
-            &kind.to_ne_bytes(),
-            &((NLM_F_REQUEST | flags) as u16).to_ne_bytes(),
-            &[0; 8],
-            &[family as u8, 0, 0, 0],
-            &original,
-            more,
-        ];
-        self.0.send(&request.concat())?;
+        self.0.send(&netlink::request(
+            kind,
+            flags,
+            &[&[family as u8, 0, 0, 0], &original, more],
+        ))?;
         let mut buffer = [0; 4_096];
         let length = (&self.0).read(&mut buffer)?;
-        let attributes = buffer.get(HEADERS.0 + HEADERS.1..length).ok_or(ErrorKind::InvalidData)?;
+        let attributes = buffer.get(HEADER + MESSAGE..length).ok_or(ErrorKind::InvalidData)?;
         let is_status = i32::from(u16::from_ne_bytes([buffer[4], buffer[5]])) == NLMSG_ERROR;
-        match bytemuck::pod_read_unaligned::<i32>(&buffer[HEADERS.0..][..4]) {
+        match bytemuck::pod_read_unaligned::<i32>(&buffer[HEADER..][..4]) {
             errno if is_status && errno < 0 => Err(io::Error::from_raw_os_error(-errno)),
             _ => Ok(attributes.to_vec()),
         }
     }
-}
-
-fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-    let length = (4 + value.len() as u16).to_ne_bytes();
-    let mut bytes = [&length[..], &kind.to_ne_bytes(), value].concat();
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
-    bytes
-}
-
-fn nested(kind: u16, parts: &[Vec<u8>]) -> Vec<u8> {
-    attribute(kind | NLA_F_NESTED as u16, &parts.concat())
 }
 
 /// An address, under the first number for IPv4 and the second for IPv6.
@@ -160,17 +145,6 @@ fn tuple(kind: u16, from: SocketAddr, to: SocketAddr) -> Vec<u8> {
     let [from, to] = [from, to].map(|end| end.port().to_be_bytes());
     let ports = [attribute(1, &[IPPROTO_TCP as u8]), attribute(2, &from), attribute(3, &to)];
     nested(kind, &[addresses, nested(PORTS, &ports)])
-}
-
-fn find(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
-    loop {
-        let [length, kind] = bytemuck::pod_read_unaligned::<[u16; 2]>(attributes.get(..4)?);
-        let value = attributes.get(4..length.into())?;
-        if kind & NLA_TYPE_MASK as u16 == wanted {
-            return Some(value);
-        }
-        attributes = attributes.get(usize::from(length).next_multiple_of(4)..)?;
-    }
 }
 
 fn parse(attributes: &[u8]) -> Option<Entry> {

@@ -34,12 +34,12 @@ impl Checker {
         Self { root, dialer, events, queue: None }
     }
 
-    /// Starts a check. Every one is answered, and one that could not be dialled has no endings.
+    /// Starts a check. Every one is answered, and one that could not be dialled has no ending.
     pub fn start(&mut self, check: Check) {
         self.queue = self.queue.take().or_else(|| self.spawn().ok());
         if self.queue.as_ref().is_none_or(|queue| queue.send(check.clone()).is_err()) {
-            let (endings, took, events) = (Vec::new(), Duration::ZERO, self.events.clone());
-            let failed = Fact::Checked { check, from: Scope::Shared, endings, took };
+            let (took, events) = (Duration::ZERO, self.events.clone());
+            let failed = Fact::Checked { check, from: Scope::Shared, ending: None, took };
             spawn_local(async move { events.send(Event::Model(failed, None)).await });
         }
     }
@@ -69,13 +69,13 @@ struct Dials {
 impl Dials {
     async fn answer(self: Rc<Self>, check: Check) {
         let started = Instant::now();
-        let (from, endings) = match check {
+        let (from, ending) = match check {
             Check::Recheck { address, scope, lifetime } => {
                 self.recheck(address, scope, lifetime).await
             }
             Check::Trace { pod, traces } => return self.trace(pod, traces).await,
         };
-        let checked = Fact::Checked { check, from, endings, took: started.elapsed() };
+        let checked = Fact::Checked { check, from, ending: Some(ending), took: started.elapsed() };
         self.events.send(Event::Model(checked, None)).await;
     }
 
@@ -86,12 +86,12 @@ impl Dials {
         address: SocketAddr,
         scope: Scope,
         lifetime: Duration,
-    ) -> (Scope, Vec<(SocketAddr, Ending)>) {
+    ) -> (Scope, Ending) {
         let dial = || self.dialer.half_connect(address, lifetime);
         let namespace = self.namespaces.borrow_mut().open(scope);
         let entered = namespace.and_then(|namespace| inside(namespace.as_ref(), dial));
         let (from, dial) = entered.map_or_else(|_| (Scope::Shared, dial()), |dial| (scope, dial));
-        (from, vec![(address, ending(dial.await, address))])
+        (from, ending(dial.await, address))
     }
 
     /// Whether connects can be moved on this node shows only when one is traced.

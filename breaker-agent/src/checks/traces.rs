@@ -6,7 +6,7 @@ use std::{
     collections::{HashMap, HashSet},
     fs::File,
     io,
-    net::{IpAddr, SocketAddr, UdpSocket},
+    net::{IpAddr, SocketAddr},
     path::Path,
 };
 
@@ -115,10 +115,7 @@ impl Tracer<'_> {
 fn source_for(flow: Flow, entry: Option<Entry>, to: SocketAddr) -> io::Result<Option<IpAddr>> {
     let client = flow.client.ip();
     if to.ip() == client {
-        let any = if to.is_ipv4() { IpAddr::from([0_u8; 4]) } else { IpAddr::from([0_u8; 16]) };
-        // Connecting a UDP socket asks the routing table, and sends nothing.
-        let socket = UdpSocket::bind((any, 0))?;
-        return socket.connect(to).and(socket.local_addr()).map(|own| Some(own.ip()));
+        return crate::net::source_towards(to).map(Some);
     }
     let masqueraded = entry.filter(|entry| entry.source != client && entry.backend.ip() != client);
     Ok(masqueraded.map(|entry| entry.source))

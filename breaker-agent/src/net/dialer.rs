@@ -1,6 +1,12 @@
 //! Makes the agent's own sockets, which the hooks neither refuse nor observe.
 
-use std::{fs::File, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    fs::File,
+    io,
+    net::{IpAddr, SocketAddr, UdpSocket},
+    sync::Arc,
+    time::Duration,
+};
 
 use breaker_core::Route;
 use nix::{
@@ -101,15 +107,19 @@ pub fn inside<T>(namespace: Option<&File>, work: impl FnOnce() -> T) -> io::Resu
     Ok(result)
 }
 
-/// Connecting a UDP socket asks the routing table, and sends nothing.
+/// The address that this host's packets to `address` come from. Connecting a UDP socket asks the
+/// routing table, and sends nothing.
+pub fn source_towards(address: SocketAddr) -> io::Result<IpAddr> {
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+    socket.connect(&address.into())?;
+    Ok(UdpSocket::from(socket).local_addr()?.ip())
+}
+
+/// Whether the address is this host's own, another's, or out of reach.
 pub fn route_to(address: SocketAddr) -> Route {
-    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None);
-    let source = socket.and_then(|socket| socket.connect(&address.into()).and(socket.local_addr()));
-    match source.map(|source| source.as_socket()).map_err(|error| error.raw_os_error()) {
+    match source_towards(address).map_err(|error| error.raw_os_error()) {
         Err(Some(ENETUNREACH | EHOSTUNREACH | EADDRNOTAVAIL | EAFNOSUPPORT)) => Route::Missing,
-        Ok(Some(source)) if source.ip() == address.ip() || address.ip().is_loopback() => {
-            Route::Local
-        }
+        Ok(source) if source == address.ip() || address.ip().is_loopback() => Route::Local,
         _ => Route::Remote,
     }
 }

@@ -9,6 +9,7 @@ mod gather;
 pub mod listen;
 mod metered;
 mod name;
+pub mod netlink;
 mod ping;
 mod post;
 mod read_ahead;
@@ -19,7 +20,7 @@ mod verify;
 
 pub use connector::Connector;
 pub use dial::in_order;
-pub use dialer::{Dialer, has_route, inside, route_to};
+pub use dialer::{Dialer, has_route, inside, route_to, source_towards};
 pub use failure::Failure;
 pub use metered::{Drain, Meter, Metered, Peer};
 pub use name::{Answer, Name};

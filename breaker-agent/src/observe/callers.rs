@@ -107,8 +107,6 @@ fn describe(snapshot: &Snapshot, caller: &Caller) -> api::Caller {
     let is_in_pod = snapshot.condition.attachment.per_pod;
     let name_user = || if is_in_pod { user.to_string() } else { users::name(user as u32) };
     let path = snapshot.cgroups.get(&cgroup).cloned().flatten();
-    let owner = snapshot.catalog.owner(snapshot.tables.endpoints_at(address));
-    let upstream = owner.and_then(|it| snapshot.catalog.upstream(it.upstream_id));
     api::Caller {
         layer: if source.is_some() { Layer::Xdp } else { Layer::Connect },
         pid,
@@ -119,8 +117,8 @@ fn describe(snapshot: &Snapshot, caller: &Caller) -> api::Caller {
         source,
         caller: snapshot.pods.who(scope),
         address: Some(address),
-        names: upstream
-            .map(|it| it.config.name.clone())
+        names: snapshot
+            .upstream_at(address)
             .into_iter()
             .chain(snapshot.names_of(address))
             .collect(),

@@ -11,11 +11,9 @@ pub fn waits(snapshot: &Snapshot, limit: usize) -> api::Waits {
 }
 
 fn describe(snapshot: &Snapshot, wait: &breaker_core::Wait) -> api::Wait {
-    let (address, catalog) = (wait.connection.address, &snapshot.catalog);
-    let endpoint = catalog.owner(snapshot.tables.endpoints_at(address));
-    let upstream = endpoint.and_then(|endpoint| catalog.upstream(endpoint.upstream_id));
+    let address = wait.connection.address;
     let mut names = snapshot.names_of(address);
-    names.extend(upstream.map(|upstream| upstream.config.name.clone()));
+    names.extend(snapshot.upstream_at(address));
     let (state, bytes_per_second) = match wait.state {
         WaitState::Connecting => (api::WaitState::Connecting, None),
         WaitState::Unacknowledged => (api::WaitState::Unacknowledged, None),

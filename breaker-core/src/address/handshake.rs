@@ -1,6 +1,6 @@
 //! A TCP handshake as the kernel reports it, and the callers whom its outcome speaks for.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
 use crate::{PodId, Stamp, Time};
 
@@ -24,6 +24,11 @@ pub struct Handshake {
     pub started: Time,
     /// Its stamp for the circuit of its scope.
     pub stamp: Stamp,
+}
+
+impl Handshake {
+    /// The kernel gives one up after 127 s by default. One that seems older was lost sight of.
+    pub(crate) const LONGEST: Duration = Duration::from_secs(180);
 }
 
 /// The handshakes that succeeded without the agent being told.

@@ -22,8 +22,6 @@ use crate::{
 /// Only the oldest waiting handshake is ever counted. The others are kept to take its place, and
 /// one that is left out reports itself again at its next retransmission.
 const MAX_WAITING: usize = 64;
-/// The kernel gives a handshake up after 127 s by default. One that seems older was lost sight of.
-const LONGEST_HANDSHAKE: Duration = Duration::from_secs(180);
 /// A firewall may drop the agent's dials alone. So they stand in for clients' trials only for this
 /// long after each opening.
 const LONGEST_STAND_IN: Duration = Duration::from_secs(90);
@@ -243,7 +241,7 @@ impl Health {
 
     /// Counts the waiting handshakes as one failure if that is due, and says whether it was.
     pub fn count_waiting(&mut self, now: Time) -> bool {
-        self.waiting.retain(|&(started, _), _| now.since(started) <= LONGEST_HANDSHAKE);
+        self.waiting.retain(|&(started, _), _| now.since(started) <= Handshake::LONGEST);
         let is_due = self.due().is_some_and(|due| due <= now);
         let Some(oldest) = self.waiting.values_mut().next().filter(|_| is_due) else {
             return false;
@@ -398,6 +396,11 @@ impl Health {
     /// That total has risen. Each of them has saved its SYNs, which the agent may spend.
     pub fn on_turned_away(&mut self, total: u64, now: Time) {
         self.dials.on_turned_away(total, now);
+    }
+
+    /// A caller whom that total leaves out has had to do without the address, which earns the same.
+    pub fn earn_dials(&mut self, now: Time) {
+        self.on_turned_away(self.turned_away(), now);
     }
 
     /// A dial from [`Self::next_dial`] is being made.

@@ -142,6 +142,11 @@ impl Policy {
             || (discover && self.counts_timeouts())
     }
 
+    /// `stall_timeout`, unless liveness is ignored.
+    pub(crate) fn stall_limit(&self) -> Option<Duration> {
+        self.stall_timeout.filter(|_| self.liveness != Liveness::Ignore)
+    }
+
     fn counts_timeouts(&self) -> bool {
         self.liveness != Liveness::Ignore && self.break_on.counts(&Fault::CONNECT_TIMEOUT)
     }

@@ -7,7 +7,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use super::{Connection, ConnectionOrder, Keepalive, Owner, SocketState, Wait, WaitState, Waiting};
-use crate::{Fault, Liveness, Scope, Tables, Target, Time, enforcement};
+use crate::{Fault, Scope, Tables, Target, Time, enforcement};
 
 /// A wait is listed once it has lasted so long. Its owner is looked for a little earlier.
 const LONG_WAIT: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(3));
@@ -67,11 +67,8 @@ pub(super) struct Hello {
 
 /// The `stall_timeout` that is in force for the connections from `scope` to an address.
 pub(super) fn stall_limit(tables: &Tables, at: SocketAddr, scope: Scope) -> Option<Duration> {
-    let policy = tables.policy(at);
-    policy.stall_timeout.filter(|_| {
-        policy.liveness != Liveness::Ignore
-            && enforcement(tables, Target::Address(at), scope).is_enforced()
-    })
+    let is_enforced = || enforcement(tables, Target::Address(at), scope).is_enforced();
+    tables.policy(at).stall_limit().filter(|_| is_enforced())
 }
 
 impl Record {
@@ -225,10 +222,7 @@ impl Record {
 
     /// Whether it has waited for an answer for so long that it would be cut if it were enforced.
     pub fn is_overdue(&self, tables: &Tables) -> bool {
-        let limit = || {
-            let policy = tables.policy(self.socket.connection.address);
-            policy.stall_timeout.filter(|_| policy.liveness != Liveness::Ignore)
-        };
+        let limit = || tables.policy(self.socket.connection.address).stall_limit();
         (self.hello.is_some() && self.is_silent_too_long(tables, limit()))
             || (self.only_reads() && self.is_past_max_wait(tables))
     }

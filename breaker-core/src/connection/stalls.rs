@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, net::SocketAddr};
 
 use super::{Connection, WriteCut, WriteStall, record::stall_limit};
-use crate::{Liveness, Policy, Scope, Tables, Time};
+use crate::{Policy, Scope, Tables, Time};
 
 /// Stalls past this are not followed, and so not cut.
 pub const MAX_STALLS: usize = 16_384;
@@ -116,7 +116,6 @@ fn has_lost_packets(&WriteStall { earlier: (sent, resent), .. }: &WriteStall) ->
 
 /// When a stalled write would be cut if it were enforced, going by its own packets alone.
 pub(crate) fn write_deadline(write: &WriteStall, policy: &Policy) -> Option<Time> {
-    let is_cut = !write.has_own_timeout && policy.liveness != Liveness::Ignore;
-    let limit = policy.stall_timeout.filter(|_| is_cut)?;
+    let limit = policy.stall_limit().filter(|_| !write.has_own_timeout)?;
     Some(write.since + if has_lost_packets(write) { limit * LOSSY_PATIENCE } else { limit })
 }

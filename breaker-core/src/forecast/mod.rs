@@ -26,8 +26,6 @@ use crate::{
 
 /// Calls past this are not followed, and so not counted.
 const MAX_FOLLOWED: usize = 16_384;
-/// The kernel gives a handshake up after 127 s by default. One that seems older was lost sight of.
-const LONGEST_HANDSHAKE: Duration = Duration::from_secs(180);
 /// A packet still goes out with a cut, and its answer saves the connection if it comes so soon.
 const LAST_ANSWER: Duration = Duration::from_millis(8);
 /// Steering would have gone on for so long after the last SYN was lost.
@@ -213,7 +211,9 @@ impl Forecast {
                 *is_scanned |= sockets.contains_key(&id);
             }
             let fate = match (call.stage, sockets.get(&id)) {
-                (Stage::Handshake, _) if now.since(call.struck) > LONGEST_HANDSHAKE => Fate::Unseen,
+                (Stage::Handshake, _) if now.since(call.struck) > Handshake::LONGEST => {
+                    Fate::Unseen
+                }
                 (Stage::Unanswered(seen), Some(socket))
                     if seen < now && socket.last_received > Some(call.struck) =>
                 {

@@ -72,6 +72,11 @@ impl Edits {
         self.address(at)
     }
 
+    /// The health of an address that is in trouble for a caller. Records are made for it as needed.
+    pub fn suspect(&mut self, at: SocketAddr, scope: Scope, now: Time) -> Option<&mut Health> {
+        self.track(at, scope, true, now)?.health_mut(scope)
+    }
+
     /// Gives an address that is not listed a record.
     pub fn discover(&mut self, at: SocketAddr, now: Time) {
         let policy = self.tables.unlisted_policy(at).clone();

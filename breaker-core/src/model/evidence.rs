@@ -183,10 +183,9 @@ pub(super) fn on_broken(edits: &mut Edits, at: SocketAddr, scope: Scope, fault: 
     // The record holds the count of what was cut. Its client is about to try again, so the evidence
     // against the address has to be fresh.
     if fault != Fault::Reset
-        && let Some(health) =
-            edits.track(at, scope, true, now).and_then(|address| address.health_mut(scope))
+        && let Some(health) = edits.suspect(at, scope, now)
     {
-        health.on_turned_away(health.turned_away(), now);
+        health.earn_dials(now);
     }
     edits.note_failure(Target::Address(at), fault, now);
 }
@@ -200,8 +199,7 @@ pub(super) fn on_findings(edits: &mut Edits, findings: Findings, scanned: Time, 
         // One silent backend says nothing about the others behind a Service.
         if scanned.since(since) >= edits.tables.policy(at).slow_after()
             && !edits.tables.is_balanced(at)
-            && let Some(health) =
-                edits.track(at, scope, true, now).and_then(|address| address.health_mut(scope))
+            && let Some(health) = edits.suspect(at, scope, now)
             && health.on_silent((id, since), gave_up, now)
         {
             edits.note_failure(Target::Address(at), Fault::Silence, now);

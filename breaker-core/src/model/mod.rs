@@ -191,13 +191,8 @@ impl Model {
                 evidence::on_unrefused(edits, handshake.address, handshake.scope, now);
             }
             Event::Unrefused { .. } | Event::Unrejected { .. } => {}
-            Event::Checked {
-                check: Check::Recheck { address, scope, .. },
-                from,
-                endings,
-                took,
-            } => {
-                let ending = endings.first().map(|&(_, ending)| (from, ending, took));
+            Event::Checked { check: Check::Recheck { address, scope, .. }, from, ending, took } => {
+                let ending = ending.map(|ending| (from, ending, took));
                 evidence::on_rechecked(edits, address, scope, ending, now);
             }
             Event::Checked { check: Check::Trace { .. }, .. } => {}

@@ -115,7 +115,7 @@ fn blame(
     let is_not_the_first =
         port.backends.iter().any(|&other| other != backend && plan::has_failed(tables, other, pod));
     let fault = if symptom == Symptom::Stall { Fault::Stalled } else { Fault::CONNECT_TIMEOUT };
-    let health = edits.track(backend, scope, true, now).and_then(|it| it.health_mut(scope));
+    let health = edits.suspect(backend, scope, now);
     // An older connection may be left from an outage that is over.
     if let Some(health) = health.filter(|health| since >= health.last_success()) {
         health.on_lost(now, fault, now);
@@ -134,7 +134,7 @@ fn survey(edits: &mut Edits, service: SocketAddr, pod: PodId, now: Time) {
     let port = trouble.port().clone();
     if port.backends.len() <= MAX_SURVEYED && trouble.begin_survey(pod, now) {
         for &backend in &port.backends {
-            let health = edits.track(backend, scope, true, now).and_then(|it| it.health_mut(scope));
+            let health = edits.suspect(backend, scope, now);
             health.into_iter().for_each(|health| health.set_unverified(true, now));
         }
     }
@@ -145,8 +145,8 @@ fn survey(edits: &mut Edits, service: SocketAddr, pod: PodId, now: Time) {
 fn earn_dials(edits: &mut Edits, service: SocketAddr, pod: PodId, now: Time) {
     let scope = Scope::Pod(pod);
     for backend in plan::awaiting_dials(&edits.tables, service, pod) {
-        let health = edits.track(backend, scope, true, now).and_then(|it| it.health_mut(scope));
-        health.into_iter().for_each(|health| health.on_turned_away(health.turned_away(), now));
+        let health = edits.suspect(backend, scope, now);
+        health.into_iter().for_each(|health| health.earn_dials(now));
     }
 }
 

@@ -151,8 +151,11 @@ pub(super) fn targets(tables: &Tables, at: SocketAddr, scope: Scope, now: Time) 
     let reached = tables.health(at, scope).map(Health::last_success);
     let is_permitted = reached.is_some_and(|at| at > Time(0) && now < at + PERMISSION);
     let fittest = if is_permitted { fittest(tables, at, pod) } else { Vec::new() };
-    let all = standings(tables, at, pod);
-    if fittest.is_empty() || all.iter().all(|&(_, standing)| standing == all[0].1) {
+    let are_equal = || {
+        let all = standings(tables, at, pod);
+        all.iter().all(|&(_, standing)| standing == all[0].1)
+    };
+    if fittest.is_empty() || are_equal() {
         return Vec::new();
     }
     let on_trial: Vec<_> = on_trial(tables, (at, trouble), pod, now).collect();

@@ -255,8 +255,8 @@ impl Rig {
                 return self.running.push((end.min(self.now + secs(1.0)), check, Some(end)));
             }
         }
-        let (endings, took) = (vec![(address, ending)], secs(0.001));
-        self.send(Event::Checked { check, from: scope, endings, took });
+        let (ending, took) = (Some(ending), secs(0.001));
+        self.send(Event::Checked { check, from: scope, ending, took });
     }
 
     /// From now on every dial of the agent's ends like this.

@@ -43,6 +43,7 @@ pub struct Agents {
     sets: Vec<DaemonSet>,
 }
 
+#[derive(Clone)]
 pub struct Agent {
     pub node: String,
     /// The path that the API server passes on to its admin port, or why it cannot be asked.

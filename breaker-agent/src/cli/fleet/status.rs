@@ -29,7 +29,8 @@ const CALLERS_SHOWN: usize = 10;
 
 pub async fn status(agents: &Agents, output: Output) -> Result<()> {
     let mut merger = Merger::default();
-    let mut answers = pin!(agents.ask(agents.list().await?, "/api/status"));
+    let mut listed = agents.list().await?;
+    let mut answers = pin!(agents.ask(listed.clone(), "/api/status"));
     while let Some((node, answer)) = answers.next().await {
         match answer {
             Ok(status) => merger.add(node, status),
@@ -38,9 +39,8 @@ pub async fn status(agents: &Agents, output: Output) -> Result<()> {
             }
         }
     }
-    let mut answered = agents.list().await?;
-    answered.retain(|agent| merger.has_answered(&agent.node));
-    let mut answers = pin!(agents.ask(answered, "/api/waits"));
+    listed.retain(|agent| merger.has_answered(&agent.node));
+    let mut answers = pin!(agents.ask(listed, "/api/waits"));
     while let Some((node, answer)) = answers.next().await {
         answer.into_iter().for_each(|waits| merger.add_waits(&node, waits));
     }

@@ -13,12 +13,16 @@ use breaker_core::{Connection, SocketState, Time};
 use bytemuck::{Pod, pod_read_unaligned};
 use nix::{
     libc::{AF_INET, AF_INET6, AF_NETLINK, IPPROTO_TCP, NETLINK_SOCK_DIAG},
-    libc::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR},
+    libc::{NLM_F_ACK, NLM_F_DUMP, NLMSG_DONE, NLMSG_ERROR},
 };
 use socket2::{Socket, Type};
 
 use super::survey::Namespace;
-use crate::{bpf::sys, clock};
+use crate::{
+    bpf::sys,
+    clock,
+    net::netlink::{self, HEADER},
+};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const SOCK_DESTROY: u16 = 21;
@@ -26,7 +30,7 @@ const ESTABLISHED: u8 = 1;
 const SYN_SENT: u8 = 2;
 const ATTRIBUTE_INFO: u16 = 2;
 const ATTRIBUTE_CGROUP: u16 = 21;
-const HEADER: usize = 16;
+
 const MESSAGE: usize = 72;
 
 /// What names one socket, and whose it is.
@@ -134,16 +138,12 @@ impl Diag {
     }
 
     fn send(&self, kind: u16, flags: i32, family: u8, id: &[u8; 48]) -> io::Result<()> {
-        let request = [
-            &(HEADER as u32 + 56).to_ne_bytes()[..],
-            &kind.to_ne_bytes(),
-            &((NLM_F_REQUEST | flags) as u16).to_ne_bytes(),
-            &[0; 8],
-            &[family, IPPROTO_TCP as u8, 1 << (ATTRIBUTE_INFO - 1), 0],
+        let body = [
+            &[family, IPPROTO_TCP as u8, 1 << (ATTRIBUTE_INFO - 1), 0][..],
             &(1_u32 << ESTABLISHED | 1 << SYN_SENT).to_ne_bytes(),
             id,
         ];
-        self.0.send(&request.concat()).map(drop)
+        self.0.send(&netlink::request(kind, flags, &body)).map(drop)
     }
 
     fn receive(&self, mut each: impl FnMut(&[u8], Time)) -> io::Result<()> {
@@ -170,15 +170,7 @@ fn field<T: Pod>(bytes: &[u8], at: usize) -> Option<T> {
 }
 
 fn attribute(message: &[u8], wanted: u16) -> Option<&[u8]> {
-    let mut rest = message.get(MESSAGE..)?;
-    loop {
-        let length = usize::from(field::<u16>(rest, 0)?);
-        let value = rest.get(4..length)?;
-        if field::<u16>(rest, 2)? == wanted {
-            return Some(value);
-        }
-        rest = rest.get(length.next_multiple_of(4)..)?;
-    }
+    netlink::find(message.get(MESSAGE..)?, wanted)
 }
 
 fn parse(message: &[u8], at: Time) -> Option<Entry<'_>> {
