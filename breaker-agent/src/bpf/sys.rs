@@ -180,7 +180,7 @@ pub fn intended_peer(socket: &socket2::Socket) -> io::Result<std::net::SocketAdd
     Ok((peer.ip().to_canonical(), peer.port()).into())
 }
 
-/// Gives freed heap back to the kernel, after work that is large and rare.
+/// Gives freed heap back to the kernel, which the allocator does by itself only while it is busy.
 pub fn release_free_memory() {
     // SAFETY: it takes a plain flag and touches only the allocator's own state.
     unsafe { mimalloc::sys::mi_collect(true) };

@@ -299,7 +299,10 @@ fn with_policies(
         let (origins, policy) = own.get(location.label.as_str()).unwrap_or(&common).clone();
         Endpoint { location: location.into(), via: None, fallback, policy, origins }
     };
-    Ok(locations.into_iter().map(endpoint).collect())
+    // Collecting would keep the allocation of `locations`, which is several times as large.
+    let mut endpoints = Vec::with_capacity(locations.len());
+    endpoints.extend(locations.into_iter().map(endpoint));
+    Ok(endpoints)
 }
 
 fn probe(source: &Source, table: &raw::Probe) -> Result<Probe, Problem> {

@@ -84,7 +84,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Gather<S> {
             return Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
         }
         if self.gathered.is_empty() {
-            self.gathered.reserve(LARGE_WRITE);
+            self.gathered.reserve(MOST_GATHERED);
             cx.waker().wake_by_ref();
         }
         slices.iter().for_each(|slice| self.gathered.extend_from_slice(slice));

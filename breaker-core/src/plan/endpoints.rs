@@ -81,7 +81,9 @@ pub(super) fn endpoint_plan(tables: &Tables, id: EndpointId) -> Option<EndpointP
         }
     });
     let generation = tables.endpoint_circuit(id)?.generation();
-    Some(EndpointPlan { generation, addresses: addresses.collect() })
+    let mut addresses: Vec<_> = addresses.collect();
+    addresses.shrink_to_fit();
+    Some(EndpointPlan { generation, addresses })
 }
 
 /// What the endpoint's pool needs to know of it. `report` is its [`endpoint_report`].

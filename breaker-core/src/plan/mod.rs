@@ -79,7 +79,8 @@ pub(crate) struct Planner {
     rules: BTreeMap<(SocketAddr, Scope), (Rule, State)>,
     targets: HashMap<(SocketAddr, Scope), Vec<SocketAddr>>,
 
-    endpoints: HashMap<EndpointId, (EndpointPlan, EndpointStatus)>,
+    /// The entries are boxed, since up to half of the slots are empty.
+    endpoints: HashMap<EndpointId, Box<(EndpointPlan, EndpointStatus)>>,
     /// These are to be compared by [`Planner::finish`].
     stale_endpoints: BTreeSet<EndpointId>,
     stale_upstreams: BTreeSet<UpstreamId>,
@@ -155,14 +156,14 @@ impl Planner {
         let mut report = endpoint_report(tables, id, now)?;
         let status = endpoints::endpoint_status(tables, id, &report, now)?;
         let wanted = endpoints::endpoint_plan(tables, id)?;
-        let (told, told_status) = self.endpoints.remove(&id).unzip();
+        let (told, told_status) = self.endpoints.remove(&id).map(|told| *told).unzip();
         if told.as_ref() != Some(&wanted) {
             self.plan.endpoints.push((id, wanted.clone()));
         }
         if told_status.as_ref() != Some(&status) {
             self.stale_upstreams.insert(endpoint.upstream);
         }
-        self.endpoints.insert(id, (wanted, status));
+        self.endpoints.insert(id, Box::new((wanted, status)));
         let from = told_status.map_or(State::Closed, |status| status.state);
         if from != report.state {
             // An endpoint can recover with no circuit closing, when its name leaves a dead address.

@@ -142,7 +142,9 @@ impl Rotation {
             let found = |Member { endpoint, pass, closed_since, avoided }| {
                 Some(Member { endpoint: find(endpoint)?, pass, closed_since, avoided })
             };
-            members.into_iter().filter_map(found).collect()
+            let mut converted = Vec::with_capacity(members.len());
+            converted.extend(members.into_iter().filter_map(found));
+            converted
         };
         let blocked =
             self.blocked.and_then(|Blocked { endpoint, cause, retry_at, usual_wait, cap }| {

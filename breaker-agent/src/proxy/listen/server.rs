@@ -49,7 +49,8 @@ pub async fn serve(client: Rc<Client>, stream: std::net::TcpStream) {
         served.activity.begin_request(http2);
         served.activity.meter.set_lingering(!http2 && !request.body().is_end_stream());
         let serving = Serving(served.clone());
-        async move {
+        // This future is large, and for HTTP/2 it would be copied several times on its way into a task.
+        Box::pin(async move {
             let mut response = forward(&serving.0, request).await;
             if serving.0.port.is_leaving.load(Relaxed) {
                 if http2 {
@@ -59,7 +60,7 @@ pub async fn serve(client: Rc<Client>, stream: std::net::TcpStream) {
                 }
             }
             Ok::<_, Infallible>(response.map(|payload| ResponseBody::new(payload, serving)))
-        }
+        })
     });
     let io =
         TokioIo::new(Metered::new(stream, socket, Peer::Client, client.activity.meter.clone()));

@@ -8,6 +8,7 @@ use tokio::{sync::mpsc, task::spawn_local};
 
 use super::server;
 use crate::{
+    bpf::sys,
     event::Events,
     proxy::{
         client::{Accepted, Client, Port},
@@ -16,7 +17,7 @@ use crate::{
     task,
 };
 
-const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 pub enum Command {
     /// Start a task that brings connections of its own.
@@ -53,6 +54,8 @@ async fn work(events: Events, mut commands: mpsc::UnboundedReceiver<Command>) {
     spawn_local(async move {
         loop {
             tokio::time::sleep(SWEEP_INTERVAL).await;
+            // By now the connections that the last sweep dropped have freed their buffers.
+            sys::release_free_memory();
             sweeping.pools.sweep();
         }
     });
