@@ -423,13 +423,14 @@ impl Control {
             _ => None,
         });
         let circuits = commanded.collect();
-        for fact in facts {
-            // The hooks learn of a pause with their lease.
-            let is_switch = matches!(fact, Fact::Paused(_));
-            self.step(fact);
-            if is_switch {
-                self.renew_lease();
-            }
+        // The hooks learn of a pause with their lease.
+        let has_switch = facts.iter().any(|fact| matches!(fact, Fact::Paused(_)));
+        if !facts.is_empty() {
+            let plan = self.model.handle_all(facts, clock::now());
+            self.apply(plan);
+        }
+        if has_switch {
+            self.renew_lease();
         }
         self.announcer.on_control(sentences, circuits);
     }

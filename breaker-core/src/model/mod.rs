@@ -85,14 +85,22 @@ impl Model {
 
     /// Takes in one event.
     pub fn handle(&mut self, event: Event, now: Time) -> Plan {
+        self.handle_all([event], now)
+    }
+
+    /// Takes in events of one moment, and plans once. A command for each endpoint of a pool would
+    /// otherwise have the whole pool planned anew as many times.
+    pub fn handle_all(&mut self, events: impl IntoIterator<Item = Event>, now: Time) -> Plan {
         self.step(now, |model| {
-            let Edits { tables, planner, .. } = &mut model.edits;
-            model.forecast.on_event(&event, tables, &mut planner.plan, now);
-            let changes_settings = matches!(event, Event::Configured(_) | Event::Services(_));
-            model.apply(event, now);
-            if changes_settings {
-                outages::on_configured(&mut model.edits.tables, now);
-                model.forecast.follow_settings(&model.edits.tables, now);
+            for event in events {
+                let Edits { tables, planner, .. } = &mut model.edits;
+                model.forecast.on_event(&event, tables, &mut planner.plan, now);
+                let changes_settings = matches!(event, Event::Configured(_) | Event::Services(_));
+                model.apply(event, now);
+                if changes_settings {
+                    outages::on_configured(&mut model.edits.tables, now);
+                    model.forecast.follow_settings(&model.edits.tables, now);
+                }
             }
         })
     }

@@ -78,3 +78,12 @@ fn no_more_of_a_pool_opens_than_its_cap_allows() {
     rig.finish(admitted, &status(500));
     assert_eq!(turns(&rig), [A, B, A, B], "the next failure takes the place that is free");
 }
+
+#[test]
+fn commands_for_a_whole_pool_have_it_planned_once() {
+    let mut rig = pool(policy(), 1);
+    let force = |id| Event::Command(Target::Endpoint(id), Command::ForceOpen(Time::NEVER));
+    let plan = rig.model.handle_all([A, B, C].map(force), rig.now);
+    let [(_, rotation)] = &plan.rotations[..] else { panic!("{:?}", plan.rotations) };
+    assert!(rotation.turns.is_empty() && rotation.blocked.is_some());
+}

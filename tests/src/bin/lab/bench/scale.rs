@@ -14,10 +14,11 @@ use super::{
 
 const PORTS: Ports = Ports(4000);
 /// Each figure's name, unit and target. The same request twice differs by up to 5%.
-const FIGURES: [(&str, &str, Target); 5] = [
+const FIGURES: [(&str, &str, Target); 6] = [
     ("start-up, CPU", "ms", Target::Ratio(10.0)),
     ("reload with one change, CPU", "ms", Target::AtMost(60.0)),
     ("scrape, CPU", "ms", Target::AtMost(25.0)),
+    ("`force open` and `reset` of half of them, CPU", "ms", Target::Ratio(15.0)),
     ("peak memory", "MiB", Target::AtMost(40.0)),
     ("proxied request, CPU", "µs", Target::Ratio(1.05)),
 ];
@@ -44,7 +45,10 @@ fn figures(lab: &Lab, count: u16) -> [f64; FIGURES.len()] {
     assert_eq!(get(Agent::ADMIN, "/metrics").status, 200);
     let scraped = cpu();
     let request = Load::PLAIN.run(lab, &agent.process, PORTS).cpu;
-    [started, reloaded - started, scraped - reloaded, agent.peak_memory() as f64 / MIB, request]
+    let (memory, before) = (agent.peak_memory() as f64 / MIB, cpu());
+    agent.cli(&["force", "open", "plain"]);
+    agent.cli(&["reset", "plain"]);
+    [started, reloaded - started, scraped - reloaded, cpu() - before, memory, request]
 }
 
 /// Half are the fallback of the upstream that takes the load, and half are upstreams of their own.
