@@ -146,7 +146,8 @@ fn prepare(sh: &Shell, boot: &Boot, image: &Path, filters: &str) -> Result<Machi
     let (build, folder) = if architecture == Architecture::HOST {
         (cmd!(sh, "cargo build --locked --workspace"), target_dir())
     } else {
-        let build = portable::cargo(sh, architecture)?.args(["-p", "breaker-tests", "--bins"]);
+        let build =
+            portable::cargo(sh, architecture, "build")?.args(["-p", "breaker-tests", "--bins"]);
         (build, target_dir().join(architecture.triple()))
     };
     let files = [

@@ -8,7 +8,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use xshell::{Cmd, Shell, cmd};
 
-use crate::{ebpf, profile, setup, target_dir};
+use crate::{
+    ebpf,
+    profile::{self, Stage},
+    setup,
+};
 
 /// That of RHEL 8 and Debian 10, and older than Ubuntu 20.04's.
 pub const GLIBC: &str = "2.28";
@@ -49,26 +53,35 @@ impl Architecture {
 /// The binary that a release ships. Only one that can run on this machine can be trained.
 pub fn agent(sh: &Shell, architecture: Architecture) -> Result<PathBuf> {
     ebpf::refresh(sh)?;
-    let build = |target: &Path, flag: &str| {
-        cargo(sh, architecture)?
-            .args(["--profile", PROFILE, "--package", "breaker-agent"])
-            .env("CARGO_TARGET_DIR", target)
-            .env("CARGO_ENCODED_RUSTFLAGS", flag)
+    let build = |stage: Stage| {
+        cargo(sh, architecture, "rustc")?
+            .args([
+                "--profile",
+                PROFILE,
+                "--package",
+                "breaker-agent",
+                "--bin",
+                "breaker-agent",
+                "--",
+            ])
+            .args(stage.link_flags)
+            .env("CARGO_TARGET_DIR", &stage.target)
+            .env("CARGO_ENCODED_RUSTFLAGS", stage.flag)
             .run()?;
-        Ok(target.join(architecture.triple()).join(PROFILE).join("breaker-agent"))
+        Ok(stage.target.join(architecture.triple()).join(PROFILE).join("breaker-agent"))
     };
     if architecture == Architecture::HOST {
         profile::optimised(sh, build)
     } else {
-        build(&target_dir(), "")
+        build(Stage::plain())
     }
 }
 
-/// `cargo build`, for that architecture.
-pub fn cargo(sh: &Shell, architecture: Architecture) -> Result<Cmd<'_>> {
+/// One of cargo's commands that compile, for that architecture.
+pub fn cargo<'a>(sh: &'a Shell, architecture: Architecture, command: &str) -> Result<Cmd<'a>> {
     let tools = setup::python_tools(sh, &TOOLS)?;
     let (program, triple) = (tools.join("cargo-zigbuild"), architecture.triple());
-    let command = cmd!(sh, "{program} zigbuild --locked --target {triple}.{GLIBC}")
+    let command = cmd!(sh, "{program} {command} --locked --target {triple}.{GLIBC}")
         .env("CARGO_ZIGBUILD_PYTHON_PATH", tools.join("python3"));
     let library = cmd!(sh, "rustc --print target-libdir --target {triple}").read()?;
     if Path::new(&library).exists()

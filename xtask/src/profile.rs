@@ -15,15 +15,38 @@ use crate::{lab, setup, target_dir};
 /// Set to `off`, it leaves the profile out. The build then needs no root, and takes half the time.
 const SWITCH: &str = "BREAKER_PGO";
 
-/// Calls `build` with a target folder and the compiler's flag for each stage, and returns the binary
-/// of the last. The instrumented one has a folder of its own, so that it is never taken for a release.
-pub fn optimised(sh: &Shell, build: impl Fn(&Path, &str) -> Result<PathBuf>) -> Result<PathBuf> {
+/// One build of the agent.
+pub struct Stage {
+    /// Cargo's target folder.
+    pub target: PathBuf,
+    /// For the compiler, on every crate. It may be empty.
+    pub flag: String,
+    /// For the compiler, on the last crate alone, where link-time optimisation happens.
+    pub link_flags: &'static [&'static str],
+}
+
+impl Stage {
+    /// A release with no profile.
+    pub fn plain() -> Self {
+        Self { target: target_dir(), flag: String::new(), link_flags: &[] }
+    }
+}
+
+/// Calls `build` for each stage, and returns the binary of the last.
+pub fn optimised(sh: &Shell, build: impl Fn(Stage) -> Result<PathBuf>) -> Result<PathBuf> {
     if sh.var(SWITCH).is_ok_and(|value| value.trim().eq_ignore_ascii_case("off")) {
-        return build(&target_dir(), "");
+        return build(Stage::plain());
     }
     let folder = sh.create_dir(target_dir().join("profile"))?;
     let (profile, record) = (folder.join("agent.profdata"), folder.join("trained"));
-    let instrumented = build(&folder, "-Cprofile-generate")?;
+    let instrumented = build(Stage {
+        // In a folder of its own it is never taken for a release.
+        target: folder,
+        flag: "-Cprofile-generate".into(),
+        // Zig cannot link the counters' runtime. They are in each crate's code by then, so to
+        // optimise the whole once more would only take minutes.
+        link_flags: &["-Clinker=cc", "-Copt-level=0"],
+    })?;
     // Each training gives other counts, and new counts would make cargo build everything again.
     let digest = format!("{:x}", Sha256::digest(sh.read_binary_file(&instrumented)?));
     if !sh.read_file(&record).is_ok_and(|trained| trained == digest) {
@@ -32,7 +55,7 @@ pub fn optimised(sh: &Shell, build: impl Fn(&Path, &str) -> Result<PathBuf>) -> 
         })?;
         sh.write_file(record, digest)?;
     }
-    build(&target_dir(), &format!("-Cprofile-use={}", profile.display()))
+    build(Stage { flag: format!("-Cprofile-use={}", profile.display()), ..Stage::plain() })
 }
 
 fn train(sh: &Shell, agent: &Path, profile: &Path) -> Result<()> {
