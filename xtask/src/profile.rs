@@ -55,7 +55,12 @@ pub fn optimised(sh: &Shell, build: impl Fn(Stage) -> Result<PathBuf>) -> Result
         })?;
         sh.write_file(record, digest)?;
     }
-    build(Stage { flag: format!("-Cprofile-use={}", profile.display()), ..Stage::plain() })
+    build(Stage {
+        target: target_dir(),
+        flag: format!("-Cprofile-use={}", profile.display()),
+        // The counts for the few lines of the last crate were taken without optimisation, and do not fit.
+        link_flags: &["-Cllvm-args=-no-pgo-warn-mismatch"],
+    })
 }
 
 fn train(sh: &Shell, agent: &Path, profile: &Path) -> Result<()> {
@@ -65,7 +70,8 @@ fn train(sh: &Shell, agent: &Path, profile: &Path) -> Result<()> {
     let counts = counts.path();
     let _file = sh.push_env("LLVM_PROFILE_FILE", counts.join("%p.profraw"));
     lab(sh, agent, "train", &[])?;
-    Ok(cmd!(sh, "{profdata} merge --sparse --output {profile} {counts}").run()?)
+    // `--sparse` would drop the counts of zero, by which the compiler knows what to make small.
+    Ok(cmd!(sh, "{profdata} merge --output {profile} {counts}").run()?)
 }
 
 /// It has to be of the compiler's own version of LLVM, since the format of the counts changes.

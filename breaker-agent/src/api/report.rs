@@ -141,7 +141,6 @@ impl Safety {
         self.outages += other.outages;
         self.stopped += other.stopped;
         self.held += other.held;
-
         self.would_stop += other.would_stop;
         self.succeeded += other.succeeded;
         self.unseen += other.unseen;

@@ -125,7 +125,6 @@ impl Collected {
         let stops = catalog.stops_of(self.owner.as_ref());
         add(&stops.connect.stopped, now.refused, before.refused);
         add(&stops.connect.would_stop, now.would_refuse, before.would_refuse);
-
         add(&stops.xdp.stopped, now.xdp_reset, before.xdp_reset);
         add(&stops.xdp.would_stop, now.xdp_would_reset, before.xdp_would_reset);
         add(&stops.steered, now.steered, before.steered);

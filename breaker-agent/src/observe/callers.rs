@@ -34,7 +34,6 @@ pub fn callers<'a>(
     if merge == Merge::Always || direct.len() > SHOWN {
         direct = by_program(direct);
     }
-
     let direct = direct.into_iter().take(SHOWN).map(|(it, processes)| {
         let processes = if it.process.pid == 0 { 0 } else { processes };
         (it.last, api::Caller { processes, ..describe(snapshot, &it) })

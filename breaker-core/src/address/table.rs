@@ -21,7 +21,6 @@ const IDLE: Duration = Duration::from_secs(600);
 pub(crate) struct Addresses {
     /// Snapshots share each one until it changes.
     all: BTreeMap<SocketAddr, Arc<Address>>,
-
     separate_circuits: usize,
     /// The discovered addresses, by whether they have tripped and then by their last report.
     evictable: Timers<SocketAddr, (bool, Time)>,
@@ -75,7 +74,6 @@ impl Addresses {
     pub fn remove(&mut self, at: SocketAddr) {
         if let Some(address) = self.all.remove(&at) {
             self.separate_circuits -= address.separate_count();
-
             self.evictable.set(at, None);
         }
     }

@@ -78,7 +78,6 @@ pub(crate) struct Planner {
     pub plan: Plan,
     rules: BTreeMap<(SocketAddr, Scope), (Rule, State)>,
     targets: HashMap<(SocketAddr, Scope), Vec<SocketAddr>>,
-
     /// The entries are boxed, since up to half of the slots are empty.
     endpoints: HashMap<EndpointId, Box<(EndpointPlan, EndpointStatus)>>,
     /// These are to be compared by [`Planner::finish`].

@@ -196,7 +196,6 @@ impl World {
         match step {
             Step::Answer(index, _) => self.take(&Step::Answer(*index, OK)),
             Step::Probe(_) => self.take(&Step::Probe(true)),
-
             Step::Command(_, command, _) if matches!(command(Time(0)), Command::ForceOpen(_)) => {}
             step => self.take(step),
         }

@@ -211,7 +211,6 @@ impl Rig {
         self.orders.extend(plan.orders);
         self.endpoints.extend(plan.endpoints);
         self.targets.extend(plan.targets.into_iter().map(|(at, scope, to)| ((at, scope), to)));
-
         plan.rotations.into_iter().for_each(|(_, rotation)| self.rotation = rotation);
         self.transitions.extend(plan.transitions);
     }

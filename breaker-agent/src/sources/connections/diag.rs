@@ -30,7 +30,7 @@ const ESTABLISHED: u8 = 1;
 const SYN_SENT: u8 = 2;
 const ATTRIBUTE_INFO: u16 = 2;
 const ATTRIBUTE_CGROUP: u16 = 21;
-
+/// The size of `struct inet_diag_msg`, which comes before the attributes.
 const MESSAGE: usize = 72;
 
 /// What names one socket, and whose it is.

@@ -138,7 +138,6 @@ pub fn measure_workers(report: &mut Report, rounds: usize) {
         pin(&agent.process, "0,1");
         let round = |_| {
             round_ended.wait();
-
             Load::PLAIN.run(&lab, &agent.process, OURS).cpu
         };
         (0..rounds).map(round).collect::<Rounds>()
