@@ -216,7 +216,7 @@ fn a_server_that_starts_on_a_local_port_that_timed_out_is_reachable_at_once() {
         agent.await_address(port, "open");
         lab.heal(port);
         assert_eq!(lab.dial(port), Dial::Refused, "it is still the listener that failed");
-        drop(stuck);
+        stop_listening(stuck);
         let _server = Server::start(port);
         assert_eq!(together(10, |_| lab.dial(port)), [Dial::Connected; 10]);
         agent.await_address(port, "closed");

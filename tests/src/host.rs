@@ -4,7 +4,7 @@ use std::{fs::File, os::fd::AsRawFd};
 
 use nix::sched::{CloneFlags, setns, unshare};
 
-use crate::sh;
+use crate::{lab::await_ipv6, sh};
 
 pub struct Host(File);
 
@@ -43,8 +43,10 @@ impl Host {
             sh(&format!(
                 "{}; ip route add default via 10.9.{net}.1; ip route add default via fd09:{net}::1",
                 addresses("eth0", 2)
-            ))
+            ));
+            await_ipv6("eth0");
         });
+        await_ipv6(name);
         host
     }
 

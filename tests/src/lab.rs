@@ -96,6 +96,7 @@ impl Lab {
         sh(&format!(
             "ip -batch - <<END\nlink set lo up\naddress add 192.0.2.1/24 dev lo\naddress add 203.0.113.1/24 dev lo\n{others}END"
         ));
+        await_ipv6("lo");
         lab
     }
 
@@ -290,6 +291,20 @@ pub(crate) fn sockets_in_lab() -> Vec<Listed> {
         Listed { is_connecting: fields[3] == SYN_SENT, unacknowledged }
     };
     fs::read_to_string("/proc/thread-self/net/tcp").unwrap().lines().skip(1).map(parse).collect()
+}
+
+/// Waits until the IPv6 addresses of a device in this thread's namespace can be used. The kernel
+/// finishes adding them in the background, even where it looks for no duplicate.
+pub(crate) fn await_ipv6(device: &str) {
+    /// The flags `RTF_LOCAL`, `RTF_NONEXTHOP` and `RTF_UP`.
+    const LOCAL_ROUTE: &str = " 80200001 ";
+    let read = |name| fs::read_to_string(format!("/proc/thread-self/net/{name}")).unwrap();
+    crate::until("each IPv6 address has its local route", || {
+        let (addresses, routes) = (read("if_inet6"), read("ipv6_route"));
+        let local = Vec::from_iter(routes.lines().filter(|route| route.contains(LOCAL_ROUTE)));
+        let mut addresses = addresses.lines().filter(|line| line.ends_with(&format!(" {device}")));
+        addresses.all(|line| local.iter().any(|route| route[..32] == line[..32]))
+    });
 }
 
 fn table_for(target: &str) -> String {

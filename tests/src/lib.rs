@@ -39,7 +39,7 @@ pub use link::Link;
 pub use node::Node;
 pub use packages::{FETCHERS, ORIGIN};
 pub use process::{Process, run, sh, succeed};
-pub use server::{Seen, Server, Tuning, digest};
+pub use server::{Seen, Server, Tuning, digest, stop_listening};
 pub use sockets::Sockets;
 pub use tls::{Authority, client_hello, server_config};
 

@@ -20,6 +20,8 @@
 
 use std::{
     io,
+    net::Shutdown,
+    os::fd::{AsFd, OwnedFd},
     sync::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -101,7 +103,12 @@ struct State {
 pub struct Server {
     pub url: String,
     state: Arc<State>,
-    running: Option<(oneshot::Sender<()>, std::thread::JoinHandle<()>)>,
+    running: Option<(OwnedFd, oneshot::Sender<()>, std::thread::JoinHandle<()>)>,
+}
+
+/// Closing a listener is not enough: a child that another test is just starting has a copy of it.
+pub fn stop_listening(listener: impl AsFd) {
+    socket2::SockRef::from(&listener).shutdown(Shutdown::Read).unwrap();
 }
 
 impl Server {
@@ -137,7 +144,7 @@ impl Server {
             socket.listen(4096).unwrap()
         });
         let (stop, stopped) = oneshot::channel();
-        let shared = state.clone();
+        let (shared, copy) = (state.clone(), listener.as_fd().try_clone_to_owned().unwrap());
         runtime.spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
                 shared.connections.fetch_add(1, Relaxed);
@@ -152,7 +159,7 @@ impl Server {
             }
         });
         let thread = std::thread::spawn(move || _ = runtime.block_on(stopped));
-        Self { url, state, running: Some((stop, thread)) }
+        Self { url, state, running: Some((copy, stop, thread)) }
     }
 
     pub fn answer(&self, status: u16) {
@@ -207,7 +214,8 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        if let Some((stop, thread)) = self.running.take() {
+        if let Some((listener, stop, thread)) = self.running.take() {
+            stop_listening(listener);
             drop(stop);
             thread.join().unwrap();
         }
