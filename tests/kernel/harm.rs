@@ -306,10 +306,10 @@ fn with_thousands_open_the_agent_dials_at_most_a_hundred_a_second() {
         "failure_threshold = 1\nreset_timeout = 3600\nrecheck = true",
         "",
     ));
-    // All at once, their reports could overflow the ring buffer.
-    for batch in targets.chunks(1_000) {
+    // All at once, their reports could overflow the ring buffer, or outlast the wait on a busy machine.
+    for batch in targets.chunks(250) {
         batch.iter().for_each(|target| _ = lab.dial(target));
-        agent.await_address(batch[999], "open");
+        agent.await_address(batch[249], "open");
     }
     let start = std::time::Instant::now();
     sh(
