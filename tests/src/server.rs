@@ -33,8 +33,9 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::{
-    HeaderMap, Request, Response,
+    HeaderMap, Request, Response, Version,
     body::{Frame, Incoming},
+    header::{CONNECTION, HeaderValue},
     service::service_fn,
 };
 use hyper_util::{
@@ -58,7 +59,7 @@ type Body = UnsyncBoxBody<Bytes, io::Error>;
 pub struct Seen {
     pub method: String,
     pub target: String,
-    pub version: hyper::Version,
+    pub version: Version,
     pub headers: HeaderMap,
     pub server_name: Option<String>,
 }
@@ -232,7 +233,8 @@ async fn serve(
         (state.tuning, AtomicUsize::new(0), Notify::new());
     let service = service_fn(|request: Request<Incoming>| {
         let count = count.fetch_add(1, Relaxed) + 1;
-        if goaway_after == Some(count) {
+        let is_last = goaway_after == Some(count);
+        if is_last {
             enough.notify_one();
         }
         let (method, target) = (request.method().to_string(), request.uri().to_string());
@@ -243,10 +245,15 @@ async fn serve(
         let state = state.clone();
         async move {
             if refused {
-                Err(h2::Reason::REFUSED_STREAM.into())
-            } else {
-                respond(request, state).await
+                return Err(h2::Error::from(h2::Reason::REFUSED_STREAM));
             }
+            let mut response = respond(request, state).await?;
+            // HTTP/1 has no GOAWAY. A close without this warning could meet a POST on its way, which
+            // no proxy may send again.
+            if is_last && version < Version::HTTP_2 {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok(response)
         }
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
